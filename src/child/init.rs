@@ -1,0 +1,220 @@
+//! The sandbox's first process: sets it up, starts each step, and leaves nothing behind.
+
+use super::message::{During, Failure, Handle, Message, Order, Stage};
+use super::scratch::{self, Scratch};
+use super::{Prepared, Setup, payload, root, sweep};
+use crate::plan::{HOST_NAME, INNER_USER};
+use crate::sys::process::{self, Ending};
+use crate::sys::{self, syscall};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::CloneFlags;
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
+use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
+use nix::sys::time::TimeValLike;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+
+pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
+    let setup = prepared.setup;
+    let result = set_up(prepared, trees).and_then(|(children, scratch)| {
+        let result = run_steps(prepared, &children, &scratch);
+        sweep::end_all_processes(setup.plan);
+        result
+    });
+    if let Some(path) = setup.host_scratch {
+        // The supervisor measures the folder once more, then hangs up.
+        while result.is_ok() && next_event(setup, None, None).is_ok() {}
+        let _ = scratch::remove_tree(path);
+    }
+    match result {
+        Ok(()) => 0,
+        Err(failure) => setup.tell(Message::Failed(failure), None).map_or(2, |()| 1),
+    }
+}
+
+/// Returns a descriptor that is readable when a child has ended, and the scratch folder.
+fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd, Scratch), Failure> {
+    let (setup, plan) = (prepared.setup, prepared.setup.plan);
+    close_all_but(&prepared.kept).during(Stage::Descriptors)?;
+    let most_descriptors = plan.host.hard_limit(Resource::RLIMIT_NOFILE);
+    setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors).during(Stage::Descriptors)?;
+
+    // A session of its own has no terminal, and is out of reach of a kill aimed at the caller's group.
+    nix::unistd::setsid().during(Stage::Session)?;
+    prctl::set_name(c"sandbox-init").during(Stage::Session)?;
+    prctl::set_child_subreaper(true).during(Stage::Session)?;
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    // Signals stay blocked in init. An inherited SIG_IGN for SIGCHLD would lose every exit status.
+    sys::signals::reset_actions();
+    let children = sys::signals::descriptor_for(&Signal::SIGCHLD.into()).during(Stage::Session)?;
+
+    if plan.has(CloneFlags::CLONE_NEWUTS) {
+        nix::unistd::sethostname(HOST_NAME).during(Stage::HostName)?;
+    }
+    if plan.has(CloneFlags::CLONE_NEWNET) && plan.policy.loopback {
+        sys::socket::bring_loopback_up().during(Stage::Network)?;
+    }
+    // Grants are opened while init is still the caller, who can enter a 0700 home.
+    root::open_grants(plan, trees)?;
+    expect(setup, Order::Proceed)?;
+    change_user(setup).during(Stage::Identity)?;
+
+    let scratch = root::enter(setup, trees)?;
+    scratch.place_script(setup.invocation).during(Stage::Script)?;
+    share_sysv_tables(setup).during(Stage::Proc)?;
+    Ok((children, scratch))
+}
+
+pub(super) fn close_all_but(kept: &[RawFd]) -> nix::Result<()> {
+    let mut first = 0;
+    for next_kept in kept.iter().map(|descriptor| *descriptor as u32).chain([u32::MAX]) {
+        if first < next_kept {
+            // SAFETY: the owners of these descriptors live in the parent and are never dropped here.
+            unsafe { syscall!(SYS_close_range, first, next_kept - 1, 0) }?;
+        }
+        first = next_kept.saturating_add(1);
+    }
+    Ok(())
+}
+
+fn change_user(Setup { plan, .. }: &Setup) -> nix::Result<()> {
+    if plan.host.is_root {
+        process::drop_supplementary_groups()?;
+    }
+    match plan.has(CloneFlags::CLONE_NEWUSER) {
+        true => process::become_user(INNER_USER)?,
+        false => process::become_user(plan.outer_user)?,
+    }
+    // Init is a copy of the caller, environment and all. This closes its memory to the program.
+    prctl::set_dumpable(false)
+}
+
+/// These files describe the IPC namespace of whoever opens them.
+fn share_sysv_tables(setup: &Setup) -> nix::Result<()> {
+    for (syscall, path, handle) in [
+        ("shmget", c"/proc/sysvipc/shm", Handle::SysvMemory),
+        ("msgget", c"/proc/sysvipc/msg", Handle::SysvQueues),
+        ("semget", c"/proc/sysvipc/sem", Handle::SysvSemaphores),
+    ] {
+        if setup.plan.has(CloneFlags::CLONE_NEWIPC) && setup.plan.may_call(syscall) {
+            let table = open(path, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?;
+            setup.tell(Message::Here(handle), Some(table.as_fd()))?;
+        }
+    }
+    Ok(())
+}
+
+fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Result<(), Failure> {
+    let setup = prepared.setup;
+    let tell = |message: Message| setup.tell(message, None).during(Stage::Supervise);
+    for (index, (command, argv)) in setup.invocation.commands.iter().zip(&prepared.arguments).enumerate() {
+        if index > 0 {
+            expect(setup, Order::Proceed)?;
+        }
+        let backstops = &command.step.backstops;
+        let (scratch_bytes, scratch_files) = scratch.resize(backstops).during(Stage::SizeScratch)?;
+        let started = sys::now();
+        tell(Message::Started { at: started, scratch_bytes, scratch_files })?;
+        // SAFETY: init has one thread, and the payload keeps this module's rules.
+        let Some(payload) = unsafe { process::fork() }.during(Stage::Fork)? else {
+            payload::main(prepared, command, argv)
+        };
+        let deadline = started + backstops.deadline_ms * 1_000_000;
+        if let Some(ending) = wait_for(setup, children, payload, deadline)? {
+            tell(Message::Exited { at: sys::now(), ending })?;
+            await_sweep(setup, deadline)?;
+        }
+        sweep::end_all_processes(setup.plan);
+        tell(usage().during(Stage::Supervise)?)?;
+    }
+    Ok(())
+}
+
+/// Reaps orphans until the payload ends, or until the supervisor orders a sweep (`None`).
+fn wait_for(
+    setup: &Setup,
+    children: &OwnedFd,
+    payload: i32,
+    deadline: u64,
+) -> Result<Option<Ending>, Failure> {
+    loop {
+        match next_event(setup, Some(children), Some(deadline))? {
+            Event::Order(_) => return Ok(None),
+            Event::Deadline => {
+                sweep::end_all_processes(setup.plan);
+                return Ok(Some(Ending::Signalled(libc::SIGKILL)));
+            }
+            Event::Child => drop(sys::signals::take(children)),
+        }
+        // The payload stays unreaped, so that the supervisor's last look still counts it.
+        let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+        while let Some((pid, ending)) = process::wait(libc::P_ALL, 0, peek).during(Stage::Supervise)? {
+            if pid == payload {
+                return Ok(Some(ending));
+            }
+            process::wait(libc::P_PID, pid, libc::WEXITED).during(Stage::Supervise)?;
+        }
+    }
+}
+
+/// What the payload left running gets no more time than the payload had.
+fn await_sweep(setup: &Setup, deadline: u64) -> Result<(), Failure> {
+    if let Event::Deadline = next_event(setup, None, Some(deadline))? {
+        sweep::end_all_processes(setup.plan);
+        expect(setup, Order::Sweep)?;
+    }
+    Ok(())
+}
+
+enum Event {
+    Order(u8),
+    Child,
+    Deadline,
+}
+
+fn expect(setup: &Setup, order: Order) -> Result<(), Failure> {
+    match next_event(setup, None, None)? {
+        Event::Order(byte) if byte == order as u8 => Ok(()),
+        _ => Err(Errno::EPROTO).during(Stage::Supervise),
+    }
+}
+
+/// Fails once the supervisor has died or hung up, which ends the sandbox.
+fn next_event(setup: &Setup, children: Option<&OwnedFd>, deadline: Option<u64>) -> Result<Event, Failure> {
+    let third = children.map_or(setup.control, AsFd::as_fd);
+    loop {
+        let left_ms = deadline.map(|deadline| deadline.saturating_sub(sys::now()).div_ceil(1_000_000));
+        if left_ms == Some(0) {
+            return Ok(Event::Deadline);
+        }
+        let timeout = left_ms.map_or(PollTimeout::NONE, |ms| ms.try_into().unwrap_or(PollTimeout::MAX));
+        let mut watched =
+            [setup.supervisor, setup.control, third].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut watched, timeout) {
+            Err(Errno::EINTR) => continue,
+            result => result.during(Stage::Supervise)?,
+        };
+        let mut order = [0];
+        return match watched.map(|fd| fd.any() != Some(false)) {
+            [true, ..] => Err(Errno::EPIPE).during(Stage::Supervise),
+            [_, true, _] => match nix::unistd::read(setup.control, &mut order) {
+                Ok(1) => Ok(Event::Order(order[0])),
+                _ => Err(Errno::EPIPE).during(Stage::Supervise),
+            },
+            [_, _, true] if children.is_some() => Ok(Event::Child),
+            _ => continue,
+        };
+    }
+}
+
+fn usage() -> nix::Result<Message> {
+    let (children, init) = (getrusage(UsageWho::RUSAGE_CHILDREN)?, getrusage(UsageWho::RUSAGE_SELF)?);
+    Ok(Message::Swept {
+        cpu_us: (children.user_time() + children.system_time()).num_microseconds() as u64,
+        largest_resident: children.max_rss() as u64 * 1024,
+        init_resident: init.max_rss() as u64 * 1024,
+    })
+}

@@ -1,0 +1,90 @@
+//! Everything that runs between fork and exec.
+//!
+//! The supervisor clones *init*, which enters the namespaces, builds the root and then forks one
+//! *payload* for each step. The payload restricts itself and becomes the program.
+//!
+//! The library is called from threads, so nothing in these processes allocates, locks, logs or
+//! panics. They read what the supervisor prepared, and report a failure as a stage and an errno.
+#![allow(unsafe_code)]
+
+mod init;
+pub(crate) mod message;
+mod payload;
+mod root;
+pub(crate) mod scratch;
+mod sweep;
+
+use crate::plan::Plan;
+use crate::plan::invocation::Invocation;
+use crate::sys::{self, process::Child};
+use message::Message;
+use nix::sched::CloneFlags;
+use std::ffi::{CStr, CString, c_char};
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+/// A null-terminated array of C strings, as `execve` takes.
+struct CArray<'a>(Vec<*const c_char>, PhantomData<&'a CStr>);
+
+impl<'a> CArray<'a> {
+    fn new(strings: &'a [CString]) -> Self {
+        let pointers = strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]);
+        Self(pointers.collect(), PhantomData)
+    }
+}
+
+/// What the supervisor hands to init. No descriptor in it is 0, 1 or 2.
+pub(crate) struct Setup<'a> {
+    pub(crate) plan: &'a Plan,
+    pub(crate) invocation: &'a Invocation<'a>,
+    pub(crate) environment: &'a [CString],
+    /// Where to create the scratch folder, if the plan has no private root.
+    pub(crate) host_scratch: Option<&'a CStr>,
+    pub(crate) control: BorrowedFd<'a>,
+    /// A pidfd of the supervisor's process: the sandbox does not outlive it.
+    pub(crate) supervisor: BorrowedFd<'a>,
+    pub(crate) stdio: [BorrowedFd<'a>; 3],
+    pub(crate) ruleset: Option<BorrowedFd<'a>>,
+}
+
+/// A [`Setup`] with the arrays that the children must not allocate themselves.
+struct Prepared<'a> {
+    setup: &'a Setup<'a>,
+    environment: CArray<'a>,
+    arguments: Vec<CArray<'a>>,
+    /// Sorted. Init closes all others: they belong to the caller, or to other runs.
+    kept: Vec<RawFd>,
+}
+
+impl Setup<'_> {
+    fn tell(&self, message: Message, attached: Option<BorrowedFd>) -> nix::Result<()> {
+        message.send(self.control, attached, self.plan.key.0)
+    }
+}
+
+/// Starts init. `trees` has a slot for each bind of the plan, filled where the supervisor has
+/// already cloned that mount.
+pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result<Child> {
+    let kept = [setup.control, setup.supervisor].into_iter().chain(setup.stdio).chain(setup.ruleset);
+    let kept = kept.chain(trees.iter().flatten().map(AsFd::as_fd));
+    let mut prepared = Prepared {
+        setup,
+        environment: CArray::new(setup.environment),
+        arguments: setup.invocation.commands.iter().map(|command| CArray::new(&command.argv)).collect(),
+        kept: kept.map(|descriptor| descriptor.as_raw_fd()).collect(),
+    };
+    prepared.kept.sort_unstable();
+    // SAFETY: this module does not allocate, lock or panic after the fork.
+    unsafe { sys::process::spawn(setup.plan.namespaces, || init::main(&prepared, trees)) }
+}
+
+/// Starts a process that only holds a new user namespace open, until it or its parent is gone.
+pub(crate) fn hold_user_namespace(supervisor: BorrowedFd) -> nix::Result<Child> {
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    let wait = || {
+        let _ = init::close_all_but(&[supervisor.as_raw_fd()]);
+        poll(&mut [PollFd::new(supervisor, PollFlags::POLLIN)], PollTimeout::NONE).map_or(1, |_| 0)
+    };
+    // SAFETY: the body makes only system calls.
+    unsafe { sys::process::spawn(CloneFlags::CLONE_NEWUSER, wait) }
+}

@@ -1,0 +1,91 @@
+//! The process that becomes the program. It gives up one thing after another, then execs.
+
+use super::message::{During, Failure, Handle, Message, Stage};
+use super::{CArray, Prepared, Setup, init};
+use crate::plan::invocation::Command;
+use crate::plan::{Plan, Step};
+use crate::sys::{self, process, syscall};
+use nix::errno::Errno;
+use nix::sys::prctl;
+use nix::sys::resource::setrlimit;
+use nix::sys::signal::SigSet;
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
+use std::os::fd::{AsFd, AsRawFd};
+
+pub(super) fn main(prepared: &Prepared, command: &Command, argv: &CArray) -> ! {
+    let setup = prepared.setup;
+    let failure = match restrict(setup, command.step) {
+        Ok(()) => exec(setup.plan, command, argv, &prepared.environment),
+        Err(failure) => failure,
+    };
+    let _ = setup.tell(Message::Failed(failure), None);
+    let [low, high] = setup.plan.key.0;
+    // SAFETY: ends the process.
+    let _ = unsafe { syscall!(SYS_exit_group, 125, 0, 0, 0, low, high) };
+    process::exit(125)
+}
+
+fn restrict(setup: &Setup, step: &Step) -> Result<(), Failure> {
+    let plan = setup.plan;
+    // Out of init's process group, so that the program's `kill(0)` reaches only its own.
+    setpgid(Pid::from_raw(0), Pid::from_raw(0)).during(Stage::Session)?;
+    connect_stdio(setup, step).during(Stage::Descriptors)?;
+    for limit in &step.backstops.rlimits {
+        setrlimit(limit.resource, limit.soft, limit.hard).during(Stage::Limits)?;
+    }
+    // Huge pages would make memory use depend on the host, and grow faster than it can be watched.
+    prctl::set_thp_disable(true).during(Stage::Limits)?;
+
+    if step.filter.is_some() && ["keyctl", "add_key", "request_key"].iter().any(|call| plan.may_call(call)) {
+        process::leave_session_keyring().during(Stage::Privileges)?;
+    }
+    process::drop_capabilities().during(Stage::Privileges)?;
+    prctl::set_no_new_privs().during(Stage::Privileges)?;
+    if let Some(ruleset) = setup.ruleset {
+        sys::landlock::restrict_self(ruleset).during(Stage::Landlock)?;
+    }
+    // The control socket, and the listener after it, close on exec.
+    init::close_all_but(&[0, 1, 2, setup.control.as_raw_fd()]).during(Stage::Descriptors)?;
+    SigSet::empty().thread_set_mask().during(Stage::Session)?;
+
+    // From here on, only calls that carry the launcher's key are sure to be allowed.
+    if let Some(filter) = &step.filter {
+        let listener = std::mem::ManuallyDrop::new(sys::seccomp::install(filter).during(Stage::Seccomp)?);
+        setup.tell(Message::Here(Handle::Listener), Some(listener.as_fd())).during(Stage::Seccomp)?;
+    }
+    let ([low, high], open_files) = (plan.key.0, [step.backstops.open_files; 2]);
+    // SAFETY: the kernel reads a soft and a hard limit.
+    let limited =
+        unsafe { syscall!(SYS_prlimit64, 0, libc::RLIMIT_NOFILE, open_files.as_ptr(), 0, low, high) };
+    limited.map(drop).during(Stage::Limits)
+}
+
+fn connect_stdio(setup: &Setup, step: &Step) -> nix::Result<()> {
+    let [stdin, stdout, stderr] = setup.stdio;
+    if step.is_compile {
+        // A compiler must not use up the program's input, or add to its output.
+        let at_its_end = nix::unistd::pipe()?.0;
+        dup2_stdin(sys::fd::above_stdio(at_its_end)?)?;
+        dup2_stdout(stderr)?;
+    } else {
+        dup2_stdin(stdin)?;
+        dup2_stdout(stdout)?;
+    }
+    dup2_stderr(stderr)
+}
+
+/// Tries each candidate as `execvp` does. Returns only if none could be executed.
+fn exec(plan: &Plan, command: &Command, argv: &CArray, environment: &CArray) -> Failure {
+    let [low, high] = plan.key.0;
+    let mut failure = Failure { stage: Stage::Exec, index: 0, errno: Errno::ENOENT };
+    for (index, path) in command.candidates.iter().enumerate() {
+        // SAFETY: the path is a C string, and both arrays hold C strings and end in a null.
+        match unsafe {
+            syscall!(SYS_execve, path.as_ptr(), argv.0.as_ptr(), environment.0.as_ptr(), 0, low, high)
+        } {
+            Ok(_) | Err(Errno::ENOENT | Errno::ENOTDIR) => {}
+            Err(errno) => failure = Failure { stage: Stage::Exec, index, errno },
+        }
+    }
+    failure
+}

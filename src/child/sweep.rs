@@ -1,0 +1,45 @@
+//! Ends every process that the program started.
+
+use crate::plan::Plan;
+use crate::sys::process::wait;
+use nix::fcntl::{OFlag, open};
+use nix::sched::CloneFlags;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::Mode;
+use nix::unistd::{Pid, getpid};
+
+/// Init reaps them itself: left to the kernel's teardown, their CPU time would be lost.
+pub(super) fn end_all_processes(plan: &Plan) {
+    let owns_pid_namespace = plan.has(CloneFlags::CLONE_NEWPID) && getpid().as_raw() == 1;
+    loop {
+        if owns_pid_namespace {
+            // Anywhere else, -1 would mean every process of the user.
+            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
+        } else {
+            kill_children();
+        }
+        if wait(libc::P_ALL, 0, libc::WEXITED).is_err() {
+            return;
+        }
+        while let Ok(Some(_)) = wait(libc::P_ALL, 0, libc::WEXITED | libc::WNOHANG) {}
+    }
+}
+
+/// Init is a subreaper, so each round hands it the next generation. An unreaped child keeps its
+/// number, so no other process can be hit.
+fn kill_children() {
+    let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
+    let Ok(list) = open(c"/proc/thread-self/children", flags, Mode::empty()) else {
+        return;
+    };
+    let (mut buffer, mut pid) = ([0; 4096], 0i32);
+    while let Ok(length @ 1..) = nix::unistd::read(&list, &mut buffer) {
+        for byte in buffer.iter().take(length) {
+            if byte.is_ascii_digit() {
+                pid = pid * 10 + i32::from(byte - b'0');
+            } else if pid > 0 {
+                let _ = kill(Pid::from_raw(std::mem::take(&mut pid)), Signal::SIGKILL);
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! A file that qharden writes after a run, in a place that the program may have been able to reach.
+
+use crate::error::{Error, Result, describe};
+use crate::sys;
+use crate::text::quoted;
+use nix::fcntl::{OFlag, open, openat, renameat};
+use nix::sys::stat::Mode;
+use nix::unistd::{AccessFlags, UnlinkatFlags, access, unlinkat};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+pub(super) struct Destination {
+    path: PathBuf,
+    target: Target,
+}
+
+enum Target {
+    /// /dev/stdout, a pipe or the like.
+    Stream(File),
+    /// The file is replaced whole, so a link or a forgery left under its name is not followed or kept.
+    InFolder(OwnedFd),
+}
+
+impl Destination {
+    /// Fails now, not after the run, if the place cannot be written.
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let target = Self::target(path).map_err(|cause| failed(path, cause))?;
+        Ok(Self { path: path.to_owned(), target })
+    }
+
+    fn target(path: &Path) -> io::Result<Target> {
+        // Opened anew, a redirected stdout would have a position of its own.
+        match path.to_str() {
+            Some("/dev/stdout" | "-") => {
+                return Ok(Target::Stream(io::stdout().as_fd().try_clone_to_owned()?.into()));
+            }
+            Some("/dev/stderr") => {
+                return Ok(Target::Stream(io::stderr().as_fd().try_clone_to_owned()?.into()));
+            }
+            _ => {}
+        }
+        let is_special =
+            fs::symlink_metadata(path).is_ok_and(|found| !found.is_file() && !found.is_symlink());
+        let is_descriptor = ["/dev/fd", "/proc"].iter().any(|start| path.starts_with(start));
+        if is_special || is_descriptor || path.file_name().is_none() {
+            return File::options().append(true).open(path).map(Target::Stream);
+        }
+        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        access(folder, AccessFlags::W_OK)?;
+        Ok(Target::InFolder(open(
+            folder,
+            OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?))
+    }
+
+    pub(super) fn write(self, content: &str) -> Result<()> {
+        let written = match self.target {
+            Target::Stream(mut stream) => stream.write_all(content.as_bytes()),
+            Target::InFolder(folder) => replace(&folder, &self.path, content),
+        };
+        written.map_err(|cause| failed(&self.path, cause))
+    }
+}
+
+fn replace(folder: &OwnedFd, path: &Path, content: &str) -> io::Result<()> {
+    let temporary = format!(".qharden-{:016x}", sys::random()?);
+    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+    let file = openat(folder, temporary.as_str(), flags, Mode::from_bits_truncate(0o666))?;
+    let moved = sys::fd::write_all(file, content.as_bytes())
+        .and_then(|()| renameat(folder, temporary.as_str(), folder, path.file_name().unwrap_or_default()));
+    if moved.is_err() {
+        let _ = unlinkat(folder, temporary.as_str(), UnlinkatFlags::NoRemoveDir);
+    }
+    Ok(moved?)
+}
+
+fn failed(path: &Path, cause: io::Error) -> Error {
+    Error::input(format!("cannot write {}: {}", quoted(path), describe(cause)))
+}

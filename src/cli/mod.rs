@@ -1,0 +1,72 @@
+//! The command line: arguments, rendering and exit codes. No other module prints.
+
+mod destination;
+mod interrupt;
+mod options;
+mod profile;
+mod run;
+
+use crate::error::{Context, Result};
+use crate::report::EXIT_OWN_ERROR;
+use crate::text::printable;
+use clap::Parser;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+const EXIT_NEGATIVE: u8 = 1;
+const EXIT_USAGE: u8 = 2;
+
+/// Runs untrusted code under namespaces, Landlock and seccomp, and says why it ended.
+#[derive(Debug, Parser)]
+#[command(name = "qharden", version)]
+enum Command {
+    /// Run a script or a command in a sandbox
+    Run(Box<run::Args>),
+    /// List, show and check profiles
+    #[command(subcommand)]
+    Profile(profile::Command),
+}
+
+/// The `qharden` program.
+pub fn main() -> ExitCode {
+    let words: Vec<OsString> = std::env::args_os().collect();
+    // `run` passes the program's exit codes on, so its own must stay clear of the usual ones.
+    let own_error = if words.get(1).is_some_and(|word| word == "run") { EXIT_OWN_ERROR } else { EXIT_USAGE };
+    let command = match Command::try_parse_from(&words) {
+        Ok(command) => command,
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { own_error } else { 0 });
+        }
+    };
+    // The supervisor holds a descriptor for each process that it watches.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    let result = match &command {
+        Command::Run(args) => run::main(args, &words),
+        Command::Profile(command) => profile::main(command),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        say(&error);
+        own_error
+    }))
+}
+
+/// One line of qharden's own on stderr.
+fn say(message: impl std::fmt::Display) {
+    print_to_stderr(&format!("qharden: {}\n", printable(&message.to_string()).replace('\n', " ")));
+}
+
+fn print_to_stderr(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// A reader who has seen enough, such as `head`, is not an error.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.cannot("write to stdout"),
+    }
+}

@@ -1,0 +1,116 @@
+//! The options that every command which runs something shares.
+
+use crate::error::{Error, Result};
+use crate::policy::limits::Limit;
+use crate::policy::{Access, Policy, Posture};
+use crate::text::quoted;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, Default, clap::Args)]
+pub(super) struct Overrides {
+    /// Show a host file or folder read-only, at the same absolute path
+    #[arg(long, value_name = "PATH")]
+    ro: Vec<PathBuf>,
+    /// Show a host file or folder and let the program change it
+    #[arg(long, value_name = "PATH")]
+    rw: Vec<PathBuf>,
+    /// Set a variable, or pass on your own value of it
+    #[arg(long, value_name = "KEY[=VALUE]")]
+    env: Vec<OsString>,
+    /// Use this interpreter (of a venv, pyenv, conda or nvm) and show its installation read-only
+    #[arg(long, value_name = "PATH")]
+    interpreter: Option<PathBuf>,
+    /// hardened (the default); or, only to compare, namespaced or bounded
+    #[arg(long, value_name = "NAME")]
+    posture: Option<String>,
+
+    /// Time on the clock, such as 30s
+    #[arg(long, value_name = "TIME", help_heading = "Limits")]
+    wall_time: Option<String>,
+    /// Processor time of all processes together
+    #[arg(long, value_name = "TIME", help_heading = "Limits")]
+    cpu_time: Option<String>,
+    /// Memory in use by all processes together, such as 1GiB
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    memory: Option<String>,
+    /// Processes and threads alive at once
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    processes: Option<String>,
+    /// Open descriptors in one process
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    open_files: Option<String>,
+    /// Length of one file
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    file_size: Option<String>,
+    /// Growth of the scratch folder and of --rw paths together
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    disk: Option<String>,
+    /// Bytes on stdout and stderr together
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    output: Option<String>,
+}
+
+impl Overrides {
+    pub(super) fn apply(&self, policy: &mut Policy) -> Result<()> {
+        for (paths, access) in [(&self.ro, Access::Read), (&self.rw, Access::Write)] {
+            for path in paths {
+                policy.grant(path, access)?;
+            }
+        }
+        for setting in &self.env {
+            let (key, value) = variable(setting)?;
+            policy.set_env(key, value)?;
+        }
+        if let Some(interpreter) = &self.interpreter {
+            policy.set_interpreter(on_callers_path(interpreter))?;
+        }
+        if let Some(posture) = &self.posture {
+            policy.set_posture(posture.parse::<Posture>()?);
+        }
+        for (limit, text) in self.limits() {
+            if let Some(text) = text {
+                let value =
+                    limit.parse(text).map_err(|cause| Error::input(format!("{}: {cause}", limit.flag())))?;
+                policy.limits.set(limit, value);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn names_interpreter(&self) -> bool {
+        self.interpreter.is_some()
+    }
+
+    fn limits(&self) -> [(Limit, &Option<String>); Limit::ALL.len()] {
+        [
+            (Limit::WallTime, &self.wall_time),
+            (Limit::CpuTime, &self.cpu_time),
+            (Limit::Memory, &self.memory),
+            (Limit::Processes, &self.processes),
+            (Limit::OpenFiles, &self.open_files),
+            (Limit::FileSize, &self.file_size),
+            (Limit::Disk, &self.disk),
+            (Limit::Output, &self.output),
+        ]
+    }
+}
+
+fn variable(setting: &OsStr) -> Result<(&OsStr, OsString)> {
+    let bytes = setting.as_bytes();
+    if let Some(at) = bytes.iter().position(|byte| *byte == b'=') {
+        return Ok((OsStr::from_bytes(&bytes[..at]), OsStr::from_bytes(&bytes[at + 1..]).to_owned()));
+    }
+    let unset =
+        || Error::input(format!("--env: {} is not set here; set it, or write KEY=VALUE", quoted(setting)));
+    Ok((setting, std::env::var_os(setting).ok_or_else(unset)?))
+}
+
+/// A bare name means what it would in the caller's shell, unless a folder here has that name.
+fn on_callers_path(name: &Path) -> PathBuf {
+    let is_bare = !name.as_os_str().as_bytes().contains(&b'/') && !name.is_dir();
+    let search = std::env::var_os("PATH").filter(|_| is_bare).unwrap_or_default();
+    let mut candidates = std::env::split_paths(&search).map(|folder| folder.join(name));
+    candidates.find(|path| path.is_file()).unwrap_or_else(|| name.to_owned())
+}

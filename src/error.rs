@@ -1,0 +1,74 @@
+//! qharden's own failures. What the sandboxed program does is never an [`Error`].
+
+use std::fmt;
+
+/// Whose problem an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A profile, an option or a job is wrong.
+    Input,
+    /// This host lacks a layer, or a system call failed.
+    Host,
+    /// The script, command or interpreter does not exist.
+    NotFound,
+    /// The command exists but cannot be executed.
+    NotExecutable,
+}
+
+/// Why qharden could not run a job. The message says where, why and what to change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self { kind, message }
+    }
+
+    pub(crate) fn input(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Input, message)
+    }
+
+    pub(crate) fn host(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Host, message)
+    }
+
+    /// Whose problem this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns a failed system call into a host error that says what was being done.
+pub(crate) trait Context<T> {
+    fn cannot(self, doing: &str) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
+    fn cannot(self, doing: &str) -> Result<T> {
+        self.map_err(|cause| Error::host(format!("cannot {doing}: {}", describe(cause))))
+    }
+}
+
+/// An OS error in words, without Rust's "(os error N)".
+pub(crate) fn describe(cause: impl Into<std::io::Error>) -> String {
+    let cause = cause.into();
+    match cause.raw_os_error() {
+        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
+        None => cause.to_string(),
+    }
+}

@@ -1,0 +1,87 @@
+//! What this machine offers, as a plain value.
+
+use crate::error::{Context, Error, Result};
+use crate::sys::{self, process::Ids};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{getegid, geteuid};
+use std::path::{Path, PathBuf};
+
+/// The host's `nobody`, who runs the program when root starts qharden.
+pub(crate) const NOBODY: Ids = Ids { user: 65534, group: 65534 };
+
+#[derive(Clone, Debug)]
+pub(crate) struct Host {
+    pub(crate) landlock_abi: Option<u32>,
+    pub(crate) caller: Ids,
+    /// Whether the program must run as [`NOBODY`]. The kernel lets root past the process limit,
+    /// and root owns the system's files.
+    pub(crate) is_root: bool,
+    pub(crate) hard_limits: Vec<(Resource, u64)>,
+    pub(crate) home: Option<PathBuf>,
+    pub(crate) temp_folder: PathBuf,
+}
+
+impl Host {
+    pub(crate) fn detect() -> Result<Self> {
+        use Resource::*;
+        check_proc()?;
+        let caller = Ids { user: geteuid().as_raw(), group: getegid().as_raw() };
+        let hard_limit = |resource| Ok((resource, getrlimit(resource).cannot("read a limit")?.1));
+        let resources = [
+            RLIMIT_AS,
+            RLIMIT_CORE,
+            RLIMIT_CPU,
+            RLIMIT_DATA,
+            RLIMIT_FSIZE,
+            RLIMIT_NOFILE,
+            RLIMIT_NPROC,
+            RLIMIT_SIGPENDING,
+            RLIMIT_STACK,
+        ];
+        Ok(Self {
+            landlock_abi: sys::landlock::abi_version().ok(),
+            caller,
+            is_root: caller.user == 0 && can_leave_root()?,
+            hard_limits: resources.into_iter().map(hard_limit).collect::<Result<_>>()?,
+            home: std::env::var_os("HOME").and_then(|home| Path::new(&home).canonicalize().ok()),
+            temp_folder: std::env::temp_dir(),
+        })
+    }
+
+    pub(crate) fn hard_limit(&self, resource: Resource) -> u64 {
+        let found = self.hard_limits.iter().find(|(known, _)| *known == resource);
+        found.map_or(u64::MAX, |(_, limit)| *limit)
+    }
+}
+
+/// The ceilings are measured through /proc, which must show this process's own PID namespace.
+fn check_proc() -> Result<()> {
+    let pid = std::process::id().to_string();
+    if std::fs::read_link("/proc/self").ok().as_deref() != Some(Path::new(&pid)) {
+        return Err(Error::host("/proc is missing or belongs to another PID namespace; mount a fresh one"));
+    }
+    if !Path::new("/proc/thread-self/children").exists() {
+        return Err(Error::host("this kernel lacks CONFIG_PROC_CHILDREN, without which no ceiling holds"));
+    }
+    Ok(())
+}
+
+/// False for the "root" of an ordinary user's own namespace, who is that user to the kernel.
+fn can_leave_root() -> Result<bool> {
+    let map = std::fs::read_to_string("/proc/self/uid_map").cannot("find user namespaces in this kernel")?;
+    let outside = |inside: u64| {
+        map.lines().find_map(|line| {
+            let mut fields = line.split_whitespace().map(|field| field.parse::<u64>().ok());
+            let (first, target, count) = (fields.next()??, fields.next()??, fields.next()??);
+            (first..first + count).contains(&inside).then(|| target + inside - first)
+        })
+    };
+    match (outside(NOBODY.user.into()), outside(0)) {
+        (Some(_), _) => Ok(true),
+        (None, Some(1..)) => Ok(false),
+        _ => Err(Error::host(
+            "this user namespace maps no user but the host's root, as whom no program may run; \
+             start qharden outside it",
+        )),
+    }
+}

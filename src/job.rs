@@ -1,0 +1,88 @@
+//! What to run, and where its input and output go.
+
+use crate::error::{Error, ErrorKind, Result, describe};
+use crate::text::quoted;
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::path::Path;
+
+const LARGEST_SCRIPT: u64 = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Program {
+    /// Copied into the scratch folder, so the sandbox needs no access to where it came from.
+    Script {
+        name: OsString,
+        content: Vec<u8>,
+    },
+    Command(OsString),
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Input {
+    #[default]
+    Nothing,
+    Bytes(Vec<u8>),
+    Inherited,
+}
+
+/// One program to run. By default it reads nothing, and its output is captured.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub(crate) program: Program,
+    pub(crate) args: Vec<OsString>,
+    pub(crate) input: Input,
+    pub(crate) streams_output: bool,
+}
+
+impl Job {
+    fn new(program: Program) -> Self {
+        Self { program, args: Vec::new(), input: Input::Nothing, streams_output: false }
+    }
+
+    /// A script for the profile's interpreter. It appears in the scratch folder as `name`.
+    pub fn script(name: impl AsRef<OsStr>, content: impl Into<Vec<u8>>) -> Self {
+        Self::new(Program::Script { name: name.as_ref().to_owned(), content: content.into() })
+    }
+
+    /// A script read now from a file of the host.
+    pub fn script_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut content = Vec::new();
+        let file = std::fs::File::open(path);
+        file.and_then(|file| file.take(LARGEST_SCRIPT + 1).read_to_end(&mut content)).map_err(|cause| {
+            let kind = match cause.kind() {
+                std::io::ErrorKind::NotFound => ErrorKind::NotFound,
+                _ => ErrorKind::NotExecutable,
+            };
+            Error::new(kind, format!("cannot read the script {}: {}", quoted(path), describe(cause)))
+        })?;
+        if content.len() as u64 > LARGEST_SCRIPT {
+            return Err(Error::input(format!("the script {} is larger than 64MiB", quoted(path))));
+        }
+        Ok(Self::script(path.file_name().unwrap_or_default(), content))
+    }
+
+    /// A program that the profile makes visible: a path, or a name on the sandbox's `PATH`.
+    pub fn command(program: impl AsRef<OsStr>) -> Self {
+        Self::new(Program::Command(program.as_ref().to_owned()))
+    }
+
+    /// Appends arguments for the script or command.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self
+    }
+
+    /// Gives the program these bytes on stdin.
+    pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.input = Input::Bytes(bytes.into());
+        self
+    }
+
+    /// Relays this process's stdin to the program, and its output live to this process's own.
+    pub fn relay_stdio(mut self) -> Self {
+        (self.input, self.streams_output) = (Input::Inherited, true);
+        self
+    }
+}

@@ -1,0 +1,114 @@
+//! Turns a stage and an errno from the sandbox's set-up into a sentence.
+
+use crate::child::message::{Failure, Stage};
+use crate::error::{Error, ErrorKind};
+use crate::plan::invocation::Command;
+use crate::plan::{Plan, paths};
+use crate::text::quoted;
+use nix::errno::Errno;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+const NO_NAMESPACES: &str = "this host restricts user namespaces, as Docker's default profile and \
+    Ubuntu's kernel.apparmor_restrict_unprivileged_userns do";
+
+fn path_of(text: &CStr) -> &Path {
+    Path::new(OsStr::from_bytes(text.to_bytes()))
+}
+
+pub(super) fn of_clone(errno: Errno) -> Error {
+    let cause = match errno {
+        Errno::EPERM | Errno::EACCES => NO_NAMESPACES,
+        Errno::ENOSPC | Errno::EUSERS => "a limit under /proc/sys/user is 0 or used up",
+        Errno::EINVAL => {
+            "this kernel lacks one of the user, PID, mount, network, IPC, UTS and cgroup namespaces"
+        }
+        _ => return Error::host(format!("cannot start the sandbox: {}", errno.desc())),
+    };
+    Error::host(format!("cannot create the sandbox's namespaces ({}): {cause}", errno.desc()))
+}
+
+pub(super) fn of_id_maps(cause: std::io::Error) -> Error {
+    let cause = crate::error::describe(cause);
+    Error::host(format!("cannot map a user into the user namespace ({cause}): {NO_NAMESPACES}"))
+}
+
+pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, command: &Command) -> Error {
+    let root = plan.root.as_ref();
+    let grant = root.and_then(|root| root.binds.get(index)).map(|bind| quoted(path_of(&bind.source)));
+    let entry =
+        root.and_then(|root| root.entries.get(index)).map(|entry| Path::new("/").join(path_of(&entry.path)));
+    let (grant, entry) = (grant.unwrap_or_default(), entry.map(quoted).unwrap_or_default());
+    let doing = match stage {
+        Stage::Exec => return of_exec(errno, index, plan, command),
+        Stage::UseGrant => {
+            let who = if plan.host.is_root { "`nobody`, who runs the program for root," } else { "you" };
+            return Error::input(format!(
+                "cannot grant {grant}: {who} cannot use it that way ({})",
+                errno.desc()
+            ));
+        }
+        Stage::Descriptors => "set up the program's descriptors",
+        Stage::Session => "leave the caller's session",
+        Stage::Identity => "change to the sandbox's user",
+        Stage::OpenGrant => &format!("mount {grant}"),
+        Stage::Root => "build the private root",
+        Stage::Entry => &format!("place {entry} in the private root"),
+        Stage::Proc => "mount a private /proc",
+        Stage::Network => "set up the private loopback",
+        Stage::HostName => "set the host name",
+        Stage::Scratch => "create the scratch folder",
+        Stage::Script => "copy the script into the scratch folder",
+        Stage::SizeScratch => "size the scratch folder",
+        Stage::Fork => "start the program",
+        Stage::Supervise => "supervise the program",
+        Stage::Limits => "set the resource limits",
+        Stage::Privileges => "drop privileges",
+        Stage::Landlock => "apply Landlock",
+        Stage::Seccomp => "install the seccomp filter",
+    };
+    let hint = match (stage, errno) {
+        (Stage::Proc, Errno::EPERM) => {
+            "; the kernel refuses while part of the host's /proc is masked, as in a container"
+        }
+        (Stage::Seccomp, Errno::EBUSY) => "; qharden is inside another sandbox that has a seccomp listener",
+        (Stage::Seccomp, Errno::EINVAL | Errno::ENOSYS) => "; this kernel lacks seccomp filters",
+        (Stage::Script, Errno::EEXIST) => "; a grant under /tmp has the same name",
+        (Stage::HostName | Stage::Network | Stage::OpenGrant | Stage::Root, Errno::EPERM | Errno::EACCES) => {
+            &format!("; {NO_NAMESPACES}")
+        }
+        _ => "",
+    };
+    Error::host(format!("cannot {doing}: {}{hint}", errno.desc()))
+}
+
+fn of_exec(errno: Errno, index: usize, plan: &Plan, command: &Command) -> Error {
+    let name = command.argv.first().map_or(Path::new(""), |name| path_of(name));
+    let tried = command.candidates.get(index).map_or(name, |path| path_of(path));
+    let grant_for = |path: &Path| {
+        let route = paths::follow(path).ok().filter(|_| path.is_absolute())?;
+        Some(plan.view.covering(&route.real).map(|(_, visible)| visible.executable))
+    };
+    let is_hardened = plan.root.is_some();
+    let cause = match (errno, grant_for(tried)) {
+        (Errno::ENOENT, _) if command.candidates.len() > 1 => "it is not on the sandbox's PATH",
+        (Errno::ENOENT, Some(None)) if is_hardened => {
+            "the profile does not show it; add it to filesystem.execute"
+        }
+        (Errno::ENOENT, Some(_)) => "its loader or #! interpreter is missing; add that to filesystem.execute",
+        (Errno::EACCES, Some(Some(false))) if is_hardened => {
+            "it is granted, but not under filesystem.execute"
+        }
+        (Errno::EACCES, None) if is_hardened && !plan.policy.execute_scratch => {
+            "files in the scratch folder run only with filesystem.execute_scratch = true"
+        }
+        (errno, _) => errno.desc(),
+    };
+    let kind = match errno {
+        Errno::ENOENT => ErrorKind::NotFound,
+        Errno::ENOMEM | Errno::EAGAIN | Errno::EMFILE | Errno::ENFILE | Errno::EIO => ErrorKind::Host,
+        _ => ErrorKind::NotExecutable,
+    };
+    Error::new(kind, format!("cannot run {}: {cause}", quoted(name)))
+}

@@ -1,0 +1,115 @@
+//! The one launcher: starts a sandbox for a job, supervises each step, and reports.
+
+mod failure;
+mod input;
+mod notify;
+mod output;
+mod relay;
+mod spawn;
+mod supervise;
+mod terminal;
+mod watch;
+
+use crate::error::{Context, Result};
+use crate::host::Host;
+use crate::job::Job;
+use crate::plan::Plan;
+use crate::policy::Policy;
+use crate::report::{Enforced, Evidence, ProfileId, Report};
+use crate::sys::process::ShortSlices;
+use input::Stdin;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use output::Output;
+use std::os::fd::{AsFd, BorrowedFd};
+use supervise::Supervisor;
+use watch::{Given, Handles};
+
+/// A policy prepared for this host. It can run any number of jobs, from any number of threads,
+/// each in a fresh sandbox.
+#[derive(Clone)]
+pub struct Sandbox {
+    plan: Plan,
+}
+
+impl std::fmt::Debug for Sandbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Sandbox").field("profile", &self.plan.policy.name()).finish_non_exhaustive()
+    }
+}
+
+/// What a job did.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Why it ended, and what it used.
+    pub report: Report,
+    /// What it wrote to stdout, up to the `output` ceiling. Empty if that was relayed.
+    pub stdout: Vec<u8>,
+    /// The same for stderr, where a compiler's messages go too.
+    pub stderr: Vec<u8>,
+    pub(crate) stderr_ends_mid_line: bool,
+}
+
+impl Sandbox {
+    /// Checks `policy` against this host and compiles it. Nothing runs yet.
+    pub fn new(policy: &Policy) -> Result<Self> {
+        Ok(Self { plan: Plan::new(policy, Host::detect()?)? })
+    }
+
+    /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
+    pub fn run(&self, job: &Job) -> Result<Outcome> {
+        self.run_until(job, None)
+    }
+
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Like [`Sandbox::run`], but ends the run early once `interrupt` is readable.
+    pub(crate) fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
+        let plan = &self.plan;
+        let invocation = plan.invocation(job)?;
+        let stdin = Stdin::new(&job.input).cannot("prepare the program's stdin")?;
+        let (output, [stdout, stderr]) = Output::new(job.streams_output).cannot("create the output pipes")?;
+        let sandbox = spawn::spawn(plan, &invocation, [stdin.program_end(), stdout.as_fd(), stderr.as_fd()])?;
+        drop((stdout, stderr));
+
+        let script_length = invocation.script.as_ref().map(|(_, content)| content.len() as u64);
+        let given = Given { init: sandbox.init.pid, cpu_ns: 0, script_length, stdin: stdin.copy };
+        let handles = Handles::default();
+        let mut supervisor =
+            Supervisor { plan, sandbox, stdin, output, interrupt, handles, given, largest_resident: 0 };
+        let mut steps: Vec<Evidence> = Vec::new();
+        let prompt_wakeups = ShortSlices::request();
+        let supervised = invocation.commands.iter().try_for_each(|command| -> Result<()> {
+            if steps.iter().all(Evidence::succeeded) {
+                steps.push(supervisor.run_step(command)?);
+            }
+            Ok(())
+        });
+        drop((prompt_wakeups, supervisor.handles, supervisor.sandbox));
+
+        let is_interrupted = || {
+            let is_readable =
+                |fd| poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
+            interrupt.is_some_and(is_readable)
+        };
+        let collected = supervisor.output.finish(is_interrupted).cannot("write the program's output");
+        let output::Collected { captured: [stdout, stderr], stderr_ends_mid_line } =
+            supervised.and(collected)?;
+
+        let enforced = Enforced {
+            posture: plan.policy.posture,
+            landlock_abi: plan.landlock_abi,
+            weaker: plan.weaker.clone(),
+        };
+        let profile = ProfileId { name: plan.policy.name.clone(), sha256: plan.sha256.clone() };
+        let (last, earlier) = steps.split_last().expect("every job has a step");
+        Ok(Outcome {
+            report: Report::new(earlier, last, enforced, profile),
+            stdout,
+            stderr,
+            stderr_ends_mid_line,
+        })
+    }
+}

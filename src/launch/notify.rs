@@ -1,0 +1,119 @@
+//! Answers the calls that the filter hands to the supervisor: refusals, and guarded calls.
+
+use super::watch::{Handles, Watch};
+use crate::plan::{Plan, Step};
+use crate::policy::limits::Limit;
+use crate::policy::syscalls::{Call, Verdict};
+use crate::policy::tables::Arch;
+use crate::report::Stop;
+use crate::report::denials::{self, Denials};
+use crate::seccomp::guards::{self, Response};
+use crate::sys::process::with_file_ids;
+use crate::sys::seccomp::{self, Answer};
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::{Mode, fchmod};
+use std::os::fd::{AsFd, BorrowedFd};
+
+pub(super) struct Notified<'a> {
+    plan: &'a Plan,
+    step: &'a Step,
+    pub(super) denials: Denials,
+    pub(super) sent_own_size_signal: bool,
+}
+
+impl<'a> Notified<'a> {
+    pub(super) fn new(plan: &'a Plan, step: &'a Step) -> Self {
+        Self { plan, step, denials: Denials::default(), sent_own_size_signal: false }
+    }
+
+    /// Serves one waiting call. A call that ends the run is left waiting, and dies unexecuted.
+    pub(super) fn serve(
+        &mut self,
+        listener: BorrowedFd,
+        watch: &mut Watch,
+        handles: &Handles,
+    ) -> Result<Option<Stop>> {
+        let waiting = match seccomp::receive(listener) {
+            Err(Errno::ENOENT | Errno::EINTR) => return Ok(None),
+            waiting => waiting?,
+        };
+        let call =
+            Call { audit_arch: waiting.data.arch, number: waiting.data.nr as u32, args: waiting.data.args };
+        let policy = &self.plan.policy.syscalls;
+        let answer = match policy.decide(Arch::NATIVE, &call) {
+            Verdict::Quiet(errno) => Answer::Fail(errno),
+            Verdict::Refuse(errno) => {
+                self.denials.record(denials::refused_call(policy, &call));
+                Answer::Fail(errno)
+            }
+            Verdict::Kill => {
+                let denial = denials::refused_call(policy, &call);
+                self.denials.record(denial.clone());
+                return Ok(Some(Stop::Forbidden(denial)));
+            }
+            Verdict::Allow => match self.guarded(&call, (listener, waiting.id), watch, handles)? {
+                Ok(answer) => answer,
+                Err(stop) => return Ok(Some(stop)),
+            },
+        };
+        match seccomp::answer(listener, waiting.id, answer) {
+            Err(Errno::ENOENT) => Ok(None),
+            result => result.map(|()| None),
+        }
+    }
+
+    fn guarded(
+        &mut self,
+        call: &Call,
+        waiting: (BorrowedFd, u64),
+        watch: &mut Watch,
+        handles: &Handles,
+    ) -> Result<AnswerOrStop> {
+        let name = Arch::NATIVE.name(call.number).unwrap_or_default();
+        let breach = match guards::response(&self.step.guards, name, &call.args).ok_or(Errno::EPROTO)? {
+            Response::Answer(errno) => return Ok(Ok(Answer::Fail(errno))),
+            Response::SetId => {
+                self.denials.record(denials::set_id_file(name));
+                return Ok(Ok(Answer::Fail(libc::EPERM)));
+            }
+            Response::Memfd => {
+                let given = self.memfd(call.args[1] as u32, waiting, handles);
+                return Ok(Ok(given.map_or_else(|errno| Answer::Fail(errno as i32), Answer::Return)));
+            }
+            Response::NewThread => watch.new_thread()?,
+            Response::LastDescriptor => watch.sample(handles)?,
+            Response::Oversize { length_index } => watch.over(Limit::FileSize, call.args[length_index]),
+            Response::OwnSizeSignal => {
+                self.sent_own_size_signal = true;
+                None
+            }
+            Response::SharedMapping => {
+                watch.new_shared_mapping(call.args[1]);
+                None
+            }
+        };
+        Ok(breach.map_or(Ok(Answer::Continue), |breach| Err(Stop::Breach(breach))))
+    }
+
+    fn memfd(&self, flags: u32, (listener, id): (BorrowedFd, u64), handles: &Handles) -> Result<i64> {
+        if flags & !(libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING | libc::MFD_NOEXEC_SEAL | libc::MFD_EXEC)
+            != 0
+        {
+            return Err(Errno::EINVAL);
+        }
+        let folder = handles.shared_memory.as_ref().ok_or(Errno::ENOSYS)?;
+        let create = || {
+            let how = OFlag::O_TMPFILE | OFlag::O_EXCL | OFlag::O_RDWR | OFlag::O_CLOEXEC;
+            let file = openat(folder, c".", how, Mode::empty())?;
+            fchmod(&file, Mode::S_IRUSR | Mode::S_IWUSR).map(|()| file)
+        };
+        let file =
+            if self.plan.host.is_root { with_file_ids(self.plan.outer_user, create) } else { create() }?;
+        seccomp::give_descriptor(listener, id, file.as_fd(), flags & libc::MFD_CLOEXEC != 0)
+    }
+}
+
+/// An answer for the waiting call, or the reason to end the run instead.
+type AnswerOrStop = std::result::Result<Answer, Stop>;

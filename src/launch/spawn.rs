@@ -1,0 +1,147 @@
+//! Starts a sandbox's init, and makes sure that nothing of the sandbox outlasts its owner.
+
+use super::failure;
+use crate::child::{self, Setup, scratch};
+use crate::error::{Context, Error, Result};
+use crate::plan::invocation::Invocation;
+use crate::plan::root::Bind;
+use crate::plan::{INNER_USER, Plan, SCRATCH, c_string};
+use crate::sys::fd::{above_stdio, pin};
+use crate::sys::process::{Child, Ids, pidfd_open, with_file_ids};
+use crate::sys::{self, mount};
+use landlock::{ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::CloneFlags;
+use nix::sys::socket::{AddressFamily, Shutdown, SockFlag, SockType, shutdown, socketpair};
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// A sandbox that is waiting for its first order. Dropping it ends it.
+pub(super) struct Spawned {
+    pub(super) init: Child,
+    pub(super) control: OwnedFd,
+    /// A scratch folder on the host, and its owner.
+    host_scratch: Option<(CString, Ids)>,
+}
+
+pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]) -> Result<Spawned> {
+    let pair = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC);
+    let pair = pair.and_then(|(ours, theirs)| Ok((ours, above_stdio(theirs)?)));
+    let (control, inits_end) = pair.cannot("create the control socket")?;
+    let supervisor = pidfd_open(std::process::id() as i32).and_then(above_stdio).cannot("open a pidfd")?;
+    let ruleset =
+        plan.landlock_abi.map(|abi| ruleset(ABI::from(abi as i32), plan.policy.loopback)).transpose()?;
+    let scratch = if plan.root.is_some() { SCRATCH.into() } else { host_scratch_path(plan)? };
+    let host_scratch = plan.root.is_none().then(|| c_string(&scratch)).transpose()?;
+    let setup = Setup {
+        plan,
+        invocation,
+        environment: &plan.environment(&scratch)?,
+        host_scratch: host_scratch.as_deref(),
+        control: inits_end.as_fd(),
+        supervisor: supervisor.as_fd(),
+        stdio,
+        ruleset: ruleset.as_ref().map(AsFd::as_fd),
+    };
+    let init = spawn_patiently(&setup, &mut stand_in_mounts(plan, supervisor.as_fd()))?;
+    let spawned = Spawned { init, control, host_scratch: host_scratch.map(|path| (path, plan.outer_user)) };
+
+    let pid = spawned.init.pid;
+    if plan.has(CloneFlags::CLONE_NEWUSER) {
+        // Only root may, and must, drop its supplementary groups.
+        let deny_groups = || fs::write(format!("/proc/{pid}/setgroups"), "deny");
+        let denied = if plan.host.is_root { Ok(()) } else { deny_groups() };
+        denied.and_then(|()| write_id_maps(pid, INNER_USER, plan.outer_user)).map_err(failure::of_id_maps)?;
+    }
+    // Should the host run out of memory all the same, the sandbox goes first.
+    fs::write(format!("/proc/{pid}/oom_score_adj"), "1000").cannot("set the sandbox's OOM score")?;
+    Ok(spawned)
+}
+
+/// The kernel frees network namespaces late, so under churn their quota can run out for a moment.
+fn spawn_patiently(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> Result<Child> {
+    let mut pauses = [10, 40, 150, 300].map(Duration::from_millis).into_iter();
+    loop {
+        match (child::spawn(setup, trees), pauses.next()) {
+            (Err(Errno::ENOSPC), Some(pause)) => std::thread::sleep(pause),
+            (result, _) => return result.map_err(failure::of_clone),
+        }
+    }
+}
+
+fn write_id_maps(pid: i32, inside: Ids, outside: Ids) -> std::io::Result<()> {
+    fs::write(format!("/proc/{pid}/uid_map"), format!("{} {} 1", inside.user, outside.user))?;
+    fs::write(format!("/proc/{pid}/gid_map"), format!("{} {} 1", inside.group, outside.group))
+}
+
+/// An empty ruleset that handles every right the kernel has. Init adds the rules.
+fn ruleset(abi: ABI, loopback: bool) -> Result<OwnedFd> {
+    let build = || -> Result<Option<OwnedFd>, landlock::RulesetError> {
+        let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+        let mut ruleset = strict.handle_access(AccessFs::from_all(abi))?;
+        // Landlock's network rules name single ports, so it can close the loopback but not open all of it.
+        if !loopback && !AccessNet::from_all(abi).is_empty() {
+            ruleset = ruleset.handle_access(AccessNet::from_all(abi))?;
+        }
+        if !Scope::from_all(abi).is_empty() {
+            ruleset = ruleset.scope(Scope::from_all(abi))?;
+        }
+        Ok(ruleset.create()?.into())
+    };
+    let created =
+        build().map_err(|cause| Error::host(format!("cannot create a Landlock ruleset: {cause}")))?;
+    above_stdio(created.ok_or_else(|| Error::host("Landlock enforces nothing on this host"))?)
+        .cannot("keep the ruleset")
+}
+
+fn host_scratch_path(plan: &Plan) -> Result<PathBuf> {
+    // `nobody` cannot enter a folder that root has set aside for itself.
+    let folder = if plan.host.is_root { Path::new("/tmp") } else { &plan.host.temp_folder };
+    let name = format!("qharden-{:016x}", sys::random().cannot("get random bytes")?);
+    Ok(folder.canonicalize().cannot("find the folder for temporary files")?.join(name))
+}
+
+/// Under root, mounts on which `nobody` has the rights of the granted path's owner. Where the kernel
+/// or the filesystem cannot map owners, the slot stays empty or unmapped, and init checks what is left.
+fn stand_in_mounts(plan: &Plan, supervisor: BorrowedFd) -> Vec<Option<OwnedFd>> {
+    let mut namespaces = BTreeMap::new();
+    let mut mount_for = |bind: &Bind| -> Option<OwnedFd> {
+        let owner = bind.stand_in_for?;
+        let tree = above_stdio(mount::clone_tree(pin(AT_FDCWD, &bind.source).ok()?.as_fd()).ok()?).ok()?;
+        let namespace = match namespaces.entry(owner) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
+                let holder = child::hold_user_namespace(supervisor).ok()?;
+                write_id_maps(holder.pid, owner, plan.outer_user).ok()?;
+                slot.insert(File::open(format!("/proc/{}/ns/user", holder.pid)).ok()?)
+            }
+        };
+        let _ = mount::map_owners(tree.as_fd(), namespace.as_fd());
+        Some(tree)
+    };
+    plan.root.iter().flat_map(|root| &root.binds).map(&mut mount_for).collect()
+}
+
+impl Drop for Spawned {
+    /// Killing init ends a PID namespace and its mounts. What lies on the host, init must clear first.
+    fn drop(&mut self) {
+        const PATIENCE_MS: u16 = 60_000;
+        let Some((path, owner)) = &self.host_scratch else {
+            return;
+        };
+        let _ = shutdown(self.control.as_raw_fd(), Shutdown::Both);
+        // Outside a PID namespace, the program can have stopped or killed init.
+        let _ = sys::process::signal(self.init.pidfd.as_fd(), libc::SIGCONT);
+        let mut exited = [PollFd::new(self.init.pidfd.as_fd(), PollFlags::POLLIN)];
+        while poll(&mut exited, PollTimeout::from(PATIENCE_MS)) == Err(Errno::EINTR) {}
+        if pin(AT_FDCWD, path).is_ok() {
+            let _ = with_file_ids(*owner, || scratch::remove_tree(path));
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! The supervisor's loop for one step: orders to init, output, waiting calls and samples.
+
+use super::failure;
+use super::input::Stdin;
+use super::notify::Notified;
+use super::output::{Output, STDERR, STDOUT};
+use super::spawn::Spawned;
+use super::watch::{Given, Handles, Watch};
+use crate::child::message::{Message, Order};
+use crate::error::{Context, Error, Result};
+use crate::plan::Plan;
+use crate::plan::invocation::Command;
+use crate::policy::limits::Limit;
+use crate::report::{Breach, Evidence, Stop, denials};
+use crate::sys::{self, process::Ending};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sched::CloneFlags;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+const MEASURE: &str = "measure the program, so it was stopped";
+/// How long init may take to report that everything is gone.
+const SWEEP_PATIENCE_NS: u64 = 30_000_000_000;
+
+/// All that lasts from one step to the next.
+pub(super) struct Supervisor<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) sandbox: Spawned,
+    pub(super) stdin: Stdin,
+    pub(super) output: Output,
+    /// Readable once the caller wants the run ended.
+    pub(super) interrupt: Option<BorrowedFd<'a>>,
+    pub(super) handles: Handles,
+    pub(super) given: Given,
+    /// The kernel's high-water mark covers earlier steps and the caller's own copy too.
+    pub(super) largest_resident: u64,
+}
+
+struct Step<'a> {
+    command: &'a Command<'a>,
+    watch: Watch,
+    notified: Notified<'a>,
+    ending: Option<Ending>,
+    stop: Option<Stop>,
+    /// When init was told to end everything.
+    swept_at: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Control,
+    InitExit,
+    Listener,
+    Output(usize),
+    Stdin,
+    Interrupt,
+}
+
+impl<'a> Supervisor<'a> {
+    pub(super) fn run_step(&mut self, command: &'a Command<'a>) -> Result<Evidence> {
+        let watch = Watch::new(self.plan, command.step, &self.handles, self.given)
+            .cannot("prepare to measure the program")?;
+        let notified = Notified::new(self.plan, command.step);
+        let mut step = Step { command, watch, notified, ending: None, stop: None, swept_at: None };
+        self.output.begin_step(command.step.limits[Limit::Output]);
+        self.order(Order::Proceed);
+        let result = self.supervise(&mut step);
+        if result.is_err() {
+            step.watch.kill();
+        }
+        result
+    }
+
+    /// If init is gone, the loop finds that out, together with any last word of why.
+    fn order(&self, order: Order) {
+        let _ = order.send(self.sandbox.control.as_fd());
+    }
+
+    fn supervise(&mut self, step: &mut Step) -> Result<Evidence> {
+        loop {
+            for (source, events) in self.wait(step).cannot("wait for the program")? {
+                if let Some(evidence) = self.attend(step, source, events)? {
+                    return Ok(evidence);
+                }
+            }
+            match step.swept_at {
+                None if sys::now() >= step.watch.next_sample() => {
+                    let breach = step.watch.sample(&self.handles).cannot(MEASURE)?;
+                    self.stop(step, breach.map(Stop::Breach))?;
+                }
+                Some(at) if sys::now() > at + SWEEP_PATIENCE_NS => {
+                    return Err(Error::host("the sandbox's processes did not end when killed"));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn wait(&self, step: &Step) -> nix::Result<Vec<(Source, PollFlags)>> {
+        let readable = |descriptor| Some(PollFd::new(descriptor, PollFlags::POLLIN));
+        let is_running = step.swept_at.is_none();
+        let feeds_stdin = is_running && !step.command.step.is_compile;
+        let candidates = [
+            (Source::Control, readable(self.sandbox.control.as_fd())),
+            (Source::InitExit, readable(self.sandbox.init.pidfd.as_fd())),
+            (
+                Source::Listener,
+                self.handles.listener.as_ref().filter(|_| is_running).and_then(|fd| readable(fd.as_fd())),
+            ),
+            (Source::Output(STDOUT), self.output.interest(STDOUT)),
+            (Source::Output(STDERR), self.output.interest(STDERR)),
+            (Source::Stdin, self.stdin.interest().filter(|_| feeds_stdin)),
+            (Source::Interrupt, self.interrupt.filter(|_| is_running).and_then(readable)),
+        ];
+        let (sources, mut watched): (Vec<_>, Vec<_>) =
+            candidates.into_iter().filter_map(|(source, interest)| Some((source, interest?))).unzip();
+        let longest = Duration::from_millis(if self.output.is_backed_up() { 1 } else { 1000 });
+        let timeout = Duration::from_nanos(step.watch.next_sample().saturating_sub(sys::now())).min(longest);
+        match ppoll(&mut watched, Some(timeout.into()), None) {
+            Err(Errno::EINTR) => return Ok(Vec::new()),
+            result => result?,
+        };
+        let events = watched.iter().map(|fd| fd.revents().unwrap_or(PollFlags::POLLERR));
+        Ok(sources.into_iter().zip(events).filter(|(_, events)| !events.is_empty()).collect())
+    }
+
+    fn attend(&mut self, step: &mut Step, source: Source, events: PollFlags) -> Result<Option<Evidence>> {
+        match source {
+            Source::Control | Source::InitExit => {
+                return self.read_messages(step, source == Source::InitExit);
+            }
+            Source::Listener if step.swept_at.is_some() => {}
+            // It hangs up when the last process under the filter has gone.
+            Source::Listener if !events.contains(PollFlags::POLLIN) => self.handles.listener = None,
+            Source::Listener => {
+                if let Some(listener) = &self.handles.listener {
+                    let stop = step.notified.serve(listener.as_fd(), &mut step.watch, &self.handles);
+                    self.stop(step, stop.cannot("answer the program's syscall")?)?;
+                }
+            }
+            Source::Output(stream) => {
+                self.output.read(stream).cannot("read the program's output")?;
+                if stream == STDERR {
+                    step.watch.hurry();
+                }
+                let breach = step.watch.over(Limit::Output, self.output.written);
+                self.stop(step, breach.map(Stop::Breach))?;
+            }
+            Source::Stdin => self.stdin.advance().cannot("read stdin")?,
+            Source::Interrupt => self.stop(step, Some(Stop::Interrupted))?,
+        }
+        Ok(None)
+    }
+
+    fn read_messages(&mut self, step: &mut Step, init_has_exited: bool) -> Result<Option<Evidence>> {
+        loop {
+            let (message, attached) = match Message::receive(self.sandbox.control.as_fd()) {
+                Err(Errno::EAGAIN) if !init_has_exited => return Ok(None),
+                Err(Errno::EAGAIN | Errno::EPIPE) => {
+                    return Err(Error::host("the sandbox's init process was killed"));
+                }
+                received => received.cannot("hear from the sandbox")?,
+            };
+            match message {
+                Message::Failed(failure) => return Err(failure::of_setup(failure, self.plan, step.command)),
+                Message::Here(handle) => self.handles.set(handle, attached),
+                Message::Started { at, scratch_bytes, scratch_files } => {
+                    step.watch.start(at, (scratch_bytes, scratch_files))
+                }
+                Message::Exited { at, ending } => {
+                    step.ending = Some(ending);
+                    step.watch.end(at);
+                    if step.swept_at.is_none() {
+                        step.stop = step.watch.sample(&self.handles).cannot(MEASURE)?.map(Stop::Breach);
+                        self.sweep(step)?;
+                    }
+                }
+                Message::Swept { cpu_us, largest_resident, init_resident } => {
+                    let earlier = std::mem::replace(&mut self.largest_resident, largest_resident);
+                    let is_the_programs = largest_resident > earlier.max(init_resident);
+                    return self
+                        .conclude(step, cpu_us * 1000, if is_the_programs { largest_resident } else { 0 })
+                        .map(Some);
+                }
+            }
+        }
+    }
+
+    fn stop(&mut self, step: &mut Step, reason: Option<Stop>) -> Result<()> {
+        if reason.is_none() || step.swept_at.is_some() {
+            return Ok(());
+        }
+        step.stop = reason;
+        self.sweep(step)
+    }
+
+    fn sweep(&mut self, step: &mut Step) -> Result<()> {
+        step.watch.kill();
+        step.watch.end(sys::now());
+        // The count lives in the network namespace, which goes with init.
+        if self.plan.has(CloneFlags::CLONE_NEWNET)
+            && self.plan.may_call("socket")
+            && let count @ 1.. = step.watch.unroutable().cannot(MEASURE)?
+        {
+            step.notified.denials.record(denials::no_route(count));
+        }
+        step.swept_at = Some(sys::now());
+        self.order(Order::Sweep);
+        Ok(())
+    }
+
+    fn conclude(&mut self, step: &mut Step, reaped_ns: u64, largest_resident: u64) -> Result<Evidence> {
+        self.handles.listener = None;
+        self.output.drain().cannot("read the program's output")?;
+        let (usage, breach) =
+            step.watch.settle(&self.handles, reaped_ns, largest_resident).cannot(MEASURE)?;
+        self.given = Given { cpu_ns: reaped_ns, script_length: None, ..self.given };
+
+        let ending = step.ending.unwrap_or(Ending::Signalled(libc::SIGKILL));
+        let planned = step.command.step;
+        // The kernel's word that a write went past the backstop, unless the program may have said it.
+        let hit_file_backstop = ending == Ending::Signalled(libc::SIGXFSZ)
+            && planned.filter.is_some()
+            && !step.notified.sent_own_size_signal;
+        let unseen_file = step
+            .watch
+            .over(Limit::FileSize, planned.limits[Limit::FileSize] + 1)
+            .filter(|_| hit_file_backstop);
+        let breach = breach
+            .or(step.watch.over(Limit::Output, self.output.written))
+            .or(unseen_file.map(|breach| Breach { certain: false, ..breach }));
+        Ok(Evidence {
+            is_compile: planned.is_compile,
+            ending,
+            stop: step.stop.take().or(breach.map(Stop::Breach)),
+            denials: std::mem::take(&mut step.notified.denials).into_vec(),
+            usage,
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! What the run's processes hold open.
+
+use super::proc::{self, unless_gone};
+use super::tree::{Process, Tree};
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::AtFlags;
+use nix::sys::stat::{FileStat, fstatat};
+use std::collections::HashMap;
+
+/// A file's device and inode.
+pub(crate) type FileId = (u64, u64);
+
+pub(crate) fn id_of(status: &FileStat) -> FileId {
+    (status.st_dev, status.st_ino)
+}
+
+/// One sample's view. Counting is cheap; looking at each descriptor is done only on demand.
+pub(super) struct Descriptors<'a> {
+    tree: &'a Tree,
+    /// The caller's input, which is not the program's doing.
+    given: Option<FileId>,
+    counts: Vec<u64>,
+    inspected: Option<Inspected>,
+}
+
+#[derive(Default)]
+pub(super) struct Inspected {
+    /// Pipes, and files that have no name.
+    files: HashMap<FileId, FileStat>,
+    /// Descriptors of processes that the kernel does not let the supervisor look into.
+    pub(super) hidden: u64,
+}
+
+impl<'a> Descriptors<'a> {
+    pub(super) fn count(tree: &'a Tree, given: Option<FileId>) -> Result<Self> {
+        let counts = tree.processes.iter().map(count).collect::<Result<_>>()?;
+        Ok(Self { tree, given, counts, inspected: None })
+    }
+
+    pub(super) fn most_in_one_process(&self) -> u64 {
+        self.counts.iter().copied().max().unwrap_or(0)
+    }
+
+    pub(super) fn total(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
+    pub(super) fn inspect(&mut self) -> Result<&Inspected> {
+        if let Some(inspected) = self.inspected.take() {
+            return Ok(self.inspected.insert(inspected));
+        }
+        let mut inspected = Inspected::default();
+        for (process, count) in self.tree.processes.iter().zip(&self.counts) {
+            match inspected.add(process) {
+                Err(Errno::EACCES | Errno::EPERM) => inspected.hidden += count,
+                result => result?,
+            }
+        }
+        inspected.files.retain(|id, _| Some(*id) != self.given);
+        Ok(self.inspected.insert(inspected))
+    }
+}
+
+fn table(process: &Process) -> Option<String> {
+    process.live_thread.as_ref().map(|thread| format!("{thread}/fd"))
+}
+
+fn count(process: &Process) -> Result<u64> {
+    let Some(table) = table(process) else {
+        return Ok(0);
+    };
+    // From Linux 6.2, the folder's size is the count.
+    match unless_gone(fstatat(&process.folder, table.as_str(), AtFlags::empty()))? {
+        Some(status) if status.st_size > 0 => Ok(status.st_size as u64),
+        _ => match proc::list(&process.folder, &table) {
+            Err(Errno::EACCES) => Ok(0),
+            names => Ok(names?.len() as u64),
+        },
+    }
+}
+
+impl Inspected {
+    fn add(&mut self, process: &Process) -> Result<()> {
+        let Some(table) = table(process) else {
+            return Ok(());
+        };
+        for name in proc::list(&process.folder, &table)? {
+            let path = format!("{table}/{name}");
+            let status = unless_gone(fstatat(&process.folder, path.as_str(), AtFlags::empty()))?;
+            let is_unnamed = |status: &FileStat| is_kind(status, libc::S_IFREG) && status.st_nlink == 0;
+            let wanted = status.filter(|status| is_kind(status, libc::S_IFIFO) || is_unnamed(status));
+            self.files.extend(wanted.map(|status| (id_of(&status), status)));
+        }
+        Ok(())
+    }
+
+    pub(super) fn pipes(&self) -> u64 {
+        self.files.values().filter(|status| is_kind(status, libc::S_IFIFO)).count() as u64
+    }
+
+    pub(super) fn unnamed_files(&self) -> impl Iterator<Item = &FileStat> {
+        self.files.values().filter(|status| is_kind(status, libc::S_IFREG))
+    }
+}
+
+pub(super) fn is_kind(status: &FileStat, kind: libc::mode_t) -> bool {
+    status.st_mode & libc::S_IFMT == kind
+}

@@ -1,0 +1,233 @@
+//! The watchdog: measures a step against its ceilings, more often the closer it comes to one.
+
+mod descriptors;
+mod disk;
+mod memory;
+mod proc;
+mod shared;
+mod tree;
+mod walk;
+
+pub(super) use descriptors::{FileId, id_of};
+
+use crate::child::message::Handle;
+use crate::plan::{Plan, Step};
+use crate::policy::limits::{Limit, Limits};
+use crate::report::{Breach, Usage};
+use crate::sys;
+use descriptors::Descriptors;
+use disk::Disk;
+use memory::Memory;
+use nix::Result;
+use nix::sched::CloneFlags;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::LazyLock;
+use tree::Tree;
+
+const MILLISECOND: u64 = 1_000_000;
+const SHORTEST_REST: u64 = MILLISECOND;
+const LONGEST_REST: u64 = 10 * MILLISECOND;
+
+/// How many bytes of memory a run could take in a nanosecond: about three for each core.
+static FASTEST_GROWTH: LazyLock<u64> = LazyLock::new(|| {
+    let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0));
+    let count = |set: nix::sched::CpuSet| {
+        (0..nix::sched::CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).count()
+    };
+    3 * allowed.map_or(usize::MAX, count).clamp(1, 32) as u64
+});
+
+/// The supervisor's handles on what is inside the sandbox.
+#[derive(Default)]
+pub(super) struct Handles {
+    scratch: Option<OwnedFd>,
+    pub(super) shared_memory: Option<OwnedFd>,
+    sysv_memory: Option<OwnedFd>,
+    sysv_queues: Option<OwnedFd>,
+    sysv_semaphores: Option<OwnedFd>,
+    pub(super) listener: Option<OwnedFd>,
+}
+
+impl Handles {
+    pub(super) fn set(&mut self, handle: Handle, descriptor: Option<OwnedFd>) {
+        if let (Handle::Listener, Some(listener)) = (handle, &descriptor) {
+            sys::seccomp::prefer_direct_switches(listener.as_fd());
+        }
+        *match handle {
+            Handle::Scratch => &mut self.scratch,
+            Handle::SharedMemory => &mut self.shared_memory,
+            Handle::SysvMemory => &mut self.sysv_memory,
+            Handle::SysvQueues => &mut self.sysv_queues,
+            Handle::SysvSemaphores => &mut self.sysv_semaphores,
+            Handle::Listener => &mut self.listener,
+        } = descriptor;
+    }
+}
+
+/// What a step starts with, none of which is charged to it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Given {
+    pub(super) init: i32,
+    pub(super) cpu_ns: u64,
+    pub(super) script_length: Option<u64>,
+    pub(super) stdin: Option<FileId>,
+}
+
+pub(super) struct Watch {
+    limits: Limits,
+    given: Given,
+    tree: Tree,
+    memory: Memory,
+    disk: Disk,
+    started: Option<u64>,
+    ended: Option<u64>,
+    /// Before its exec, the payload is a copy of the caller, and that memory is not the program's.
+    has_execed: bool,
+    /// The last count, plus the threads that have been let through since.
+    tasks: u64,
+    cpu_ns: u64,
+    sampled_at: u64,
+    next_sample: u64,
+}
+
+impl Watch {
+    pub(super) fn new(plan: &Plan, step: &Step, handles: &Handles, given: Given) -> Result<Self> {
+        let makes_sockets = plan.may_call("socket") || plan.may_call("socketpair");
+        Ok(Self {
+            limits: step.limits,
+            given,
+            tree: Tree::new(given.init)?,
+            memory: Memory::new(
+                step.limits[Limit::Memory],
+                plan.has(CloneFlags::CLONE_NEWNET) && makes_sockets,
+            ),
+            disk: Disk::new(plan, step, handles, given.script_length)?,
+            started: None,
+            ended: None,
+            has_execed: false,
+            tasks: 1,
+            cpu_ns: 0,
+            sampled_at: 0,
+            next_sample: u64::MAX,
+        })
+    }
+
+    pub(super) fn start(&mut self, at: u64, scratch_before: (u64, u64)) {
+        (self.started, self.next_sample) = (Some(at), at + 2 * SHORTEST_REST);
+        self.disk.scratch_before = scratch_before;
+    }
+
+    pub(super) fn end(&mut self, at: u64) {
+        self.ended.get_or_insert(at);
+        self.next_sample = u64::MAX;
+    }
+
+    pub(super) fn next_sample(&self) -> u64 {
+        self.next_sample
+    }
+
+    /// A program that fails on a backstop usually says so on stderr just before it exits.
+    pub(super) fn hurry(&mut self) {
+        if self.started.is_some() && self.ended.is_none() {
+            self.next_sample = self.next_sample.min(self.sampled_at + SHORTEST_REST / 2);
+        }
+    }
+
+    pub(super) fn over(&self, name: Limit, observed: u64) -> Option<Breach> {
+        let ceiling = self.limits[name];
+        (observed > ceiling).then_some(Breach { name, ceiling, observed, certain: true })
+    }
+
+    fn wall_ns(&self) -> u64 {
+        self.started.map_or(0, |started| self.ended.unwrap_or_else(sys::now).saturating_sub(started))
+    }
+
+    fn over_time(&self) -> Option<Breach> {
+        let cpu = self.over(Limit::CpuTime, self.cpu_ns.div_ceil(MILLISECOND));
+        cpu.or(self.over(Limit::WallTime, self.wall_ns().div_ceil(MILLISECOND)))
+    }
+
+    pub(super) fn sample(&mut self, handles: &Handles) -> Result<Option<Breach>> {
+        self.tree.scan()?;
+        self.cpu_ns = self.cpu_ns.max(self.tree.cpu_ns(self.given.cpu_ns));
+        let tasks_before = std::mem::replace(&mut self.tasks, self.tree.tasks());
+        self.has_execed |= self.tree.processes.iter().any(|process| process.has_execed);
+
+        let mut breach = self.over(Limit::Processes, self.tasks);
+        if self.has_execed {
+            let mut descriptors = Descriptors::count(&self.tree, self.given.stdin)?;
+            let memory = self.memory.sample(&self.tree, handles, &mut descriptors)?.map(|reading| {
+                let ceiling = self.memory.ceiling;
+                let certain = reading.bytes - reading.estimated > ceiling || reading.estimated < ceiling / 20;
+                Breach { name: Limit::Memory, ceiling, observed: reading.bytes, certain }
+            });
+            breach = breach.or(memory).or(self.over(Limit::OpenFiles, descriptors.most_in_one_process()));
+            if breach.is_none() {
+                breach = self.disk.sample(handles, Some(&mut descriptors))?;
+            }
+        }
+        self.sampled_at = sys::now();
+        if self.ended.is_none() {
+            self.next_sample = self.sampled_at + self.rest(self.tasks > tasks_before);
+        }
+        Ok(breach.or(self.over_time()))
+    }
+
+    /// Short enough that memory cannot get a tenth past its ceiling unseen.
+    fn rest(&self, is_multiplying: bool) -> u64 {
+        let ceiling = self.memory.ceiling;
+        let until_memory = (ceiling + ceiling / 10).saturating_sub(self.memory.at_most) / *FASTEST_GROWTH;
+        let is_alert = is_multiplying || self.disk.is_growing || self.disk.is_walking();
+        let rest = if is_alert { SHORTEST_REST } else { until_memory.clamp(SHORTEST_REST / 2, LONGEST_REST) };
+        rest.min((self.limits[Limit::WallTime] * MILLISECOND + 1).saturating_sub(self.wall_ns()))
+    }
+
+    /// Counts a thread that is about to start.
+    pub(super) fn new_thread(&mut self) -> Result<Option<Breach>> {
+        if self.tasks >= self.limits[Limit::Processes] {
+            self.tree.scan()?;
+            self.tasks = self.tree.tasks();
+        }
+        self.tasks += 1;
+        Ok(self.over(Limit::Processes, self.tasks))
+    }
+
+    pub(super) fn new_shared_mapping(&mut self, length: u64) {
+        self.memory.note_shared_mapping(length, &self.tree);
+    }
+
+    /// How often the run's network namespace has had no route for a connection or a packet.
+    pub(super) fn unroutable(&self) -> Result<u64> {
+        let table = self.tree.init.read("net/snmp")?;
+        let mut rows = table.lines().filter(|line| line.starts_with("Ip:")).map(str::split_whitespace);
+        let mut cells = rows.next().into_iter().flatten().zip(rows.next().into_iter().flatten());
+        let version_4 =
+            cells.find(|(name, _)| *name == "OutNoRoutes").and_then(|(_, count)| count.parse().ok());
+        let version_6 = proc::number(&self.tree.init.read("net/snmp6")?, "Ip6OutNoRoutes");
+        Ok(version_4.unwrap_or(0) + version_6.unwrap_or(0))
+    }
+
+    /// Kills the known processes at once. Init does the rest, but may have to wait for a core.
+    pub(super) fn kill(&self) {
+        self.tree.kill();
+    }
+
+    /// The last measurements, once no process is left. `reaped_ns` covers earlier steps too.
+    pub(super) fn settle(
+        &mut self,
+        handles: &Handles,
+        reaped_ns: u64,
+        largest_resident: u64,
+    ) -> Result<(Usage, Option<Breach>)> {
+        self.cpu_ns = self.cpu_ns.max(reaped_ns.saturating_sub(self.given.cpu_ns));
+        let milliseconds = |nanoseconds: u64| (nanoseconds / 1000) as f64 / 1000.0;
+        let usage = Usage {
+            wall_ms: milliseconds(self.wall_ns()),
+            cpu_ms: milliseconds(self.cpu_ns),
+            // The kernel's own high-water mark catches a peak between two samples.
+            peak_memory_bytes: self.memory.peak.max(largest_resident.saturating_sub(self.memory.most_cached)),
+        };
+        let in_shared_memory = self.over(Limit::Memory, shared::counted(handles)?);
+        Ok((usage, in_shared_memory.or(self.disk.sample(handles, None)?).or(self.over_time())))
+    }
+}

@@ -1,0 +1,5 @@
+//! The `qharden` command.
+
+fn main() -> std::process::ExitCode {
+    qharden::cli::main()
+}

@@ -1,0 +1,78 @@
+//! Finds the interpreter, and the installation that it needs around it.
+
+use super::paths::{self, View};
+use crate::error::{Error, ErrorKind, Result, describe};
+use crate::host::Host;
+use crate::policy::{Access, Grant};
+use crate::text::quoted;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// Never the caller's PATH: which interpreter runs must not depend on who asks.
+pub(super) const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+
+pub(super) fn locate(interpreter: &Path) -> Result<PathBuf> {
+    if interpreter.is_absolute() {
+        return Ok(interpreter.to_owned());
+    }
+    let mut candidates = SYSTEM_PATH.iter().map(|folder| Path::new(folder).join(interpreter));
+    candidates.find(|path| path.is_file()).ok_or_else(|| {
+        let (name, folders) = (quoted(interpreter), SYSTEM_PATH.join(", "));
+        let message = format!("no {name} in {folders}; install it, or name one with --interpreter");
+        Error::new(ErrorKind::NotFound, message)
+    })
+}
+
+/// What must be granted beyond `view` for the interpreter at `path` to run.
+pub(super) fn grants(path: &Path, view: &View, host: &Host) -> Result<Vec<Grant>> {
+    let fail = |kind, cause: &str| Error::new(kind, format!("the interpreter {}: {cause}", quoted(path)));
+    let route = paths::follow(path).map_err(|cause| fail(ErrorKind::NotFound, &describe(cause)))?;
+    if !route.metadata.is_file() || route.metadata.mode() & 0o111 == 0 {
+        return Err(fail(ErrorKind::NotExecutable, "it is not an executable file"));
+    }
+    if is_shim(&route.real) {
+        let advice = "it is a version manager's shim; name the real one, as in \"$(pyenv which python)\"";
+        return Err(fail(ErrorKind::Input, advice));
+    }
+    let is_runnable = |real: &Path| view.covering(real).is_some_and(|(_, visible)| visible.executable);
+    let in_bin = |file: &Path| {
+        let folder = file.parent().filter(|folder| folder.ends_with("bin"))?;
+        folder.parent()?.canonicalize().ok()
+    };
+    let hops = route.links.iter().map(|(link, _)| link.as_path()).chain([route.real.as_path()]);
+    let venvs = hops.filter_map(in_bin).filter(|prefix| prefix.join("pyvenv.cfg").is_file());
+    let mut prefixes: Vec<PathBuf> = venvs.collect();
+    // A venv made with --copies links to nothing, and names its base only in its settings.
+    let bases: Vec<PathBuf> =
+        prefixes.iter().filter_map(|venv| in_bin(&venv_home(venv)?.join("python"))).collect();
+    let is_python = |prefix: &PathBuf| prefix.join("bin/python3").exists() && prefix.join("lib").is_dir();
+    prefixes.extend(bases.into_iter().filter(is_python));
+    prefixes.extend(in_bin(&route.real).filter(|prefix| prefix.join("lib").is_dir()));
+    prefixes.retain(|prefix| !is_runnable(prefix) && !holds_more_than_software(prefix, host));
+
+    if !is_runnable(&route.real) || !view.shows(path) {
+        prefixes.push(path.to_owned());
+    }
+    Ok(prefixes.into_iter().map(|path| Grant { path, access: Access::Execute, if_present: false }).collect())
+}
+
+fn venv_home(venv: &Path) -> Option<PathBuf> {
+    let settings = std::fs::read_to_string(venv.join("pyvenv.cfg")).ok()?;
+    let mut pairs = settings.lines().filter_map(|line| line.split_once('='));
+    pairs.find(|(key, _)| key.trim() == "home").map(|(_, home)| home.trim().into())
+}
+
+/// `~/bin/python` and `~/.local/bin/python` must not open up what lies beside them.
+fn holds_more_than_software(prefix: &Path, host: &Host) -> bool {
+    let is_home = host.home.as_ref().is_some_and(|home| home.starts_with(prefix));
+    let is_another_home = prefix.parent().is_none_or(|parent| parent == Path::new("/home"));
+    is_home || is_another_home || prefix.ends_with(".local") || prefix == Path::new("/root")
+}
+
+fn is_shim(real: &Path) -> bool {
+    let mut start = [0; 2];
+    real.parent().is_some_and(|folder| folder.ends_with("shims"))
+        && std::fs::File::open(real).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == *b"#!"
+}

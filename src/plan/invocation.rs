@@ -1,0 +1,106 @@
+//! From a job to the command line of each step.
+
+use super::{Plan, Step, c_string};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::{Job, Program};
+use crate::profile::builtin::shebang;
+use crate::text::quoted;
+use std::ffi::{CString, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// One `execve`.
+#[derive(Debug)]
+pub(crate) struct Command<'a> {
+    pub(crate) step: &'a Step,
+    /// The paths to try, in order, as a shell would.
+    pub(crate) candidates: Vec<CString>,
+    pub(crate) argv: Vec<CString>,
+}
+
+/// All that differs between two runs under one plan.
+#[derive(Debug)]
+pub(crate) struct Invocation<'a> {
+    /// Placed in the scratch folder.
+    pub(crate) script: Option<(CString, &'a [u8])>,
+    pub(crate) commands: Vec<Command<'a>>,
+}
+
+impl Plan {
+    pub(crate) fn invocation<'a>(&'a self, job: &'a Job) -> Result<Invocation<'a>> {
+        let (name, content) = match &job.program {
+            Program::Script { name, content } => (name, content),
+            Program::Command(program) => {
+                let words = [program].into_iter().chain(&job.args).cloned().collect();
+                return Ok(Invocation { script: None, commands: vec![self.command(&self.run, words)?] });
+            }
+        };
+        if Path::new(name).file_name() != Some(name) {
+            return Err(Error::input(format!("a script's name is a plain file name, not {}", quoted(name))));
+        }
+        let mut commands = Vec::new();
+        if let (Some(step), Some(compile)) = (&self.compile, &self.policy.compile) {
+            commands.push(self.command(step, self.fill(&compile.command, name)?)?);
+        }
+        let mut words = match (self.policy.command.as_slice(), &self.policy.interpreter, shebang(content)) {
+            ([], Some(_), _) => self.fill(&["{interpreter}", "{script}"], name)?,
+            ([], None, Some(line)) => self.fill(&[&line[..], &["{script}"]].concat(), name)?,
+            ([], None, None) => {
+                return Err(Error::new(
+                    ErrorKind::NotExecutable,
+                    format!(
+                        "the profile {} names no interpreter, and {} has no #! line; \
+                         pass --interpreter, or put `--` before a command",
+                        quoted(self.policy.name()),
+                        quoted(name)
+                    ),
+                ));
+            }
+            (template, ..) => self.fill(template, name)?,
+        };
+        words.extend(job.args.iter().cloned());
+        commands.push(self.command(&self.run, words)?);
+        Ok(Invocation { script: Some((c_string(name)?, content)), commands })
+    }
+
+    /// Replaces placeholders in one pass, so that a file's name is never taken for one.
+    fn fill(&self, template: &[impl AsRef<str>], name: &OsStr) -> Result<Vec<OsString>> {
+        // A leading `-` would read as an option, and a leading `@` as a compiler's argument file.
+        let is_risky = matches!(name.as_bytes().first(), Some(b'-' | b'@' | b'+'));
+        let script = if is_risky { Path::new(".").join(name) } else { name.into() };
+        let stem = Path::new(name).file_stem().unwrap_or(name);
+        let fill_word = |word: &str| {
+            let mut pieces = word.split('{');
+            let mut filled = OsString::from(pieces.next().unwrap_or_default());
+            for piece in pieces {
+                let (value, rest) = match piece.split_once('}') {
+                    Some(("script", rest)) => (script.as_os_str(), rest),
+                    Some(("stem", rest)) => (stem, rest),
+                    Some(("interpreter", rest)) => (self.interpreter()?.as_os_str(), rest),
+                    _ => (OsStr::new("{"), piece),
+                };
+                filled.extend([value, OsStr::new(rest)]);
+            }
+            Ok(filled)
+        };
+        template.iter().map(|word| fill_word(word.as_ref())).collect()
+    }
+
+    fn interpreter(&self) -> Result<&Path> {
+        let absent = || Error::input("{interpreter} needs `interpreter` under [run]");
+        self.interpreter.as_ref().ok_or_else(absent)?.as_deref().map_err(Error::clone)
+    }
+
+    fn command<'a>(&self, step: &'a Step, words: Vec<OsString>) -> Result<Command<'a>> {
+        let program = words.first().filter(|program| !program.is_empty());
+        let program = program.ok_or_else(|| Error::new(ErrorKind::NotFound, "the command is empty"))?;
+        let candidates = if program.as_bytes().contains(&b'/') {
+            vec![c_string(program)?]
+        } else {
+            let folders = std::env::split_paths(&self.search_path);
+            folders.map(|folder| c_string(folder.join(program))).collect::<Result<_>>()?
+        };
+        let argv = words.iter().map(c_string);
+        Ok(Command { step, candidates, argv: argv.collect::<Result<_>>()? })
+    }
+}

@@ -1,0 +1,222 @@
+//! The private root, as an ordered list of things to create and mount, and its Landlock rules.
+
+use super::paths::{View, Visible};
+use super::{HOST_NAME, SCRATCH, c_string};
+use crate::error::Result;
+use crate::policy::Policy;
+use crate::sys::process::Ids;
+use landlock::{ABI, Access, AccessFs, BitFlags};
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use std::collections::BTreeSet;
+use std::ffi::CString;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+/// Root's own rights stop at these: there the program reads only what every user can.
+const SYSTEM_FOLDERS: [&str; 10] =
+    ["/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/run", "/sbin", "/sys", "/usr"];
+/// Files of /proc that describe the host's boot and the caller's keys.
+const MASKED: [&str; 2] = ["/proc/cmdline", "/proc/keys"];
+
+/// A host path to mount.
+#[derive(Clone, Debug)]
+pub(crate) struct Bind {
+    pub(crate) source: CString,
+    pub(crate) attributes: u64,
+    /// Under root: whose files these are. The program stands in for that user here.
+    pub(crate) stand_in_for: Option<Ids>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Node {
+    Folder,
+    File(Vec<u8>),
+    Link(CString),
+    /// An index into [`Root::binds`].
+    Bind(usize),
+    Scratch {
+        attributes: u64,
+    },
+    SharedMemory,
+    Proc,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    /// Relative to the new root.
+    pub(crate) path: CString,
+    pub(crate) node: Node,
+    /// The Landlock rights beneath it.
+    pub(crate) rights: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Root {
+    pub(crate) binds: Vec<Bind>,
+    pub(crate) entries: Vec<Entry>,
+    /// Listing the root shows only what may be listed anyway.
+    pub(crate) top_rights: u64,
+}
+
+struct Builder<'a> {
+    root: Root,
+    view: &'a View,
+    abi: ABI,
+    created: BTreeSet<PathBuf>,
+}
+
+pub(super) fn build(policy: &Policy, view: &View, abi: ABI, user: Ids, as_root: bool) -> Result<Root> {
+    let mut builder = Builder { root: Root::default(), view, abi, created: BTreeSet::new() };
+    builder.root.top_rights = AccessFs::ReadDir as u64;
+    builder.private_folders(policy.execute_scratch)?;
+    builder.devices()?;
+    builder.stand_in_files(user, policy.cpu_count)?;
+    for (path, visible) in &view.visible {
+        builder.grant(path, visible, as_root)?;
+    }
+    for (link, target) in &view.links {
+        if !builder.created.contains(link) && !link.starts_with("/proc") {
+            builder.create(link, Node::Link(c_string(target)?), BitFlags::EMPTY)?;
+        }
+    }
+    Ok(builder.root)
+}
+
+fn reading() -> BitFlags<AccessFs> {
+    AccessFs::ReadFile | AccessFs::ReadDir
+}
+
+/// Not ResolveUnix: the program reaches its own sockets without it, and with it the host's too.
+fn writing() -> BitFlags<AccessFs> {
+    use AccessFs::*;
+    reading()
+        | WriteFile
+        | Truncate
+        | RemoveDir
+        | RemoveFile
+        | MakeDir
+        | MakeReg
+        | MakeSock
+        | MakeFifo
+        | MakeSym
+        | Refer
+}
+
+impl Builder<'_> {
+    fn push(&mut self, path: &Path, node: Node, rights: BitFlags<AccessFs>) -> Result<()> {
+        let relative = c_string(path.strip_prefix("/").unwrap_or(path))?;
+        let rights = (rights & AccessFs::from_all(self.abi)).bits();
+        self.root.entries.push(Entry { path: relative, node, rights });
+        Ok(())
+    }
+
+    /// Creates something, and the folders above it, on a filesystem of the run's own.
+    fn create(&mut self, path: &Path, node: Node, rights: BitFlags<AccessFs>) -> Result<()> {
+        if let Some(parent) = path.parent().filter(|parent| parent.parent().is_some())
+            && !self.created.contains(parent)
+        {
+            self.create(parent, Node::Folder, BitFlags::EMPTY)?;
+        }
+        self.created.insert(path.to_owned());
+        self.push(path, node, rights)
+    }
+
+    fn private_folders(&mut self, execute_scratch: bool) -> Result<()> {
+        let (attributes, scratch_rights) = match execute_scratch {
+            true => (MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV, writing() | AccessFs::Execute),
+            false => (MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC, writing()),
+        };
+        for (path, node, rights) in [
+            (SCRATCH, Node::Scratch { attributes }, scratch_rights),
+            ("/dev/shm", Node::SharedMemory, writing()),
+            ("/proc", Node::Proc, reading()),
+        ] {
+            self.create(Path::new(path), Node::Folder, BitFlags::EMPTY)?;
+            self.push(Path::new(path), node, rights)?;
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self, source: &Path, attributes: u64, stand_in_for: Option<Ids>) -> Result<Node> {
+        let attributes = attributes | MOUNT_ATTR_NOSUID;
+        self.root.binds.push(Bind { source: c_string(source)?, attributes, stand_in_for });
+        Ok(Node::Bind(self.root.binds.len() - 1))
+    }
+
+    /// A read-only mount stops chmod and utime on the host's node, but not writing to the device.
+    fn devices(&mut self) -> Result<()> {
+        let attributes = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOEXEC;
+        let read = BitFlags::from(AccessFs::ReadFile);
+        let both = read | AccessFs::WriteFile;
+        // Mapping a writable /dev/zero would give shared memory that no guard has counted.
+        for (name, rights) in
+            [("null", both), ("full", both), ("zero", read), ("random", read), ("urandom", read)]
+        {
+            let path = Path::new("/dev").join(name);
+            if !self.view.visible.contains_key(&path) {
+                self.create(&path, Node::File(Vec::new()), BitFlags::EMPTY)?;
+                let device = self.bind(&path, attributes, None)?;
+                self.push(&path, device, rights)?;
+            }
+        }
+        for (name, number) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+            let target = c_string(format!("/proc/self/fd{number}"))?;
+            self.create(&Path::new("/dev").join(name), Node::Link(target), BitFlags::EMPTY)?;
+        }
+        for path in MASKED.map(Path::new).into_iter().filter(|path| path.exists()) {
+            let nothing = self.bind(Path::new("/dev/null"), attributes, None)?;
+            self.push(path, nothing, BitFlags::EMPTY)?;
+        }
+        Ok(())
+    }
+
+    /// Files that libc expects, written so that they say nothing about the host.
+    fn stand_in_files(&mut self, Ids { user, group }: Ids, cpu_count: u32) -> Result<()> {
+        let nobody = "nobody:x:65534:65534::/nonexistent:/bin/false";
+        for (path, content) in [
+            ("/etc/passwd", format!("sandbox:x:{user}:{group}::{SCRATCH}:/bin/sh\n{nobody}\n")),
+            ("/etc/group", format!("sandbox:x:{group}:\nnogroup:x:65534:\n")),
+            ("/etc/hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
+            // No packet can be sent there, so a lookup fails at once and counts as a try to get out.
+            ("/etc/resolv.conf", "nameserver 255.255.255.255\n".to_owned()),
+            // glibc counts processors here.
+            ("/sys/devices/system/cpu/online", format!("0-{}\n", cpu_count - 1)),
+        ] {
+            let path = Path::new(path);
+            if self.view.covering(path).is_none() && !self.view.links.contains_key(path) {
+                self.create(path, Node::File(content.into()), AccessFs::ReadFile.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn grant(&mut self, path: &Path, visible: &Visible, as_root: bool) -> Result<()> {
+        let Visible { writable, executable, kind, owner } = *visible;
+        let is_device = kind.is_char_device() || kind.is_block_device();
+        let when = |condition: bool, attribute: u64| if condition { attribute } else { 0 };
+        let attributes = when(!writable || is_device, MOUNT_ATTR_RDONLY)
+            | when(!executable, MOUNT_ATTR_NOEXEC)
+            | when(!is_device, MOUNT_ATTR_NODEV);
+
+        let mut rights = if writable { writing() } else { reading() };
+        rights.set(AccessFs::Execute, executable);
+        rights.set(AccessFs::IoctlDev, writable && is_device);
+        rights.set(AccessFs::ResolveUnix, writable && kind.is_socket());
+        if !kind.is_dir() {
+            rights &= AccessFs::from_file(self.abi);
+        }
+
+        let is_inside_a_grant = path.parent().is_some_and(|parent| self.view.covering(parent).is_some());
+        if !is_inside_a_grant && !self.created.contains(path) {
+            let mount_point = if kind.is_dir() { Node::Folder } else { Node::File(Vec::new()) };
+            self.create(path, mount_point, BitFlags::EMPTY)?;
+        }
+        let stands_in = as_root && !is_device && (writable || !is_system(path));
+        let node = self.bind(path, attributes, stands_in.then_some(owner))?;
+        self.push(path, node, rights)
+    }
+}
+
+pub(super) fn is_system(path: &Path) -> bool {
+    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+}

@@ -1,0 +1,121 @@
+//! The ceilings of a run.
+
+use super::units::Unit;
+use serde::{Deserialize, Serialize};
+use std::ops::{Index, RangeInclusive};
+
+/// One ceiling. Times are in milliseconds and sizes in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Limit {
+    /// Time on the clock.
+    WallTime,
+    /// Processor time of all processes together.
+    CpuTime,
+    /// Memory in use by all processes together, shared memory included.
+    Memory,
+    /// Processes and threads alive at once.
+    Processes,
+    /// Open descriptors of one process.
+    OpenFiles,
+    /// Length of one file.
+    FileSize,
+    /// Growth of the scratch folder and of writable grants.
+    Disk,
+    /// Bytes on stdout and stderr together.
+    Output,
+}
+
+impl Limit {
+    pub(crate) const ALL: [Limit; 8] = [
+        Limit::WallTime,
+        Limit::CpuTime,
+        Limit::Memory,
+        Limit::Processes,
+        Limit::OpenFiles,
+        Limit::FileSize,
+        Limit::Disk,
+        Limit::Output,
+    ];
+
+    /// The key under `[limits]` in a profile.
+    pub fn key(self) -> &'static str {
+        match self {
+            Limit::WallTime => "wall_time",
+            Limit::CpuTime => "cpu_time",
+            Limit::Memory => "memory",
+            Limit::Processes => "processes",
+            Limit::OpenFiles => "open_files",
+            Limit::FileSize => "file_size",
+            Limit::Disk => "disk",
+            Limit::Output => "output",
+        }
+    }
+
+    pub(crate) fn flag(self) -> String {
+        format!("--{}", self.key().replace('_', "-"))
+    }
+
+    pub(crate) fn unit(self) -> Unit {
+        match self {
+            Limit::WallTime | Limit::CpuTime => Unit::Time,
+            Limit::Processes | Limit::OpenFiles => Unit::Count,
+            Limit::Memory | Limit::FileSize | Limit::Disk | Limit::Output => Unit::Size,
+        }
+    }
+
+    /// The upper ends keep every sum and backstop far from overflow.
+    fn range(self) -> RangeInclusive<u64> {
+        match self {
+            Limit::WallTime | Limit::CpuTime => 1..=365 * 24 * 3_600_000,
+            Limit::Memory => 1 << 20..=1 << 50,
+            Limit::Processes => 1..=1 << 20,
+            Limit::OpenFiles => 4..=1 << 20,
+            Limit::FileSize | Limit::Disk | Limit::Output => 0..=1 << 50,
+        }
+    }
+
+    pub(crate) fn parse(self, text: &str) -> Result<u64, String> {
+        let (unit, range) = (self.unit(), self.range());
+        let value = unit.parse(text)?;
+        if range.contains(&value) {
+            return Ok(value);
+        }
+        let [value, least, most] = [value, *range.start(), *range.end()].map(|n| unit.exact(n));
+        Err(format!("{value} is out of range: use {least} to {most}"))
+    }
+}
+
+/// A value for every ceiling; no run goes without one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Limits([u64; Limit::ALL.len()]);
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits(Limit::ALL.map(|limit| match limit {
+            Limit::WallTime => 10_000,
+            Limit::CpuTime => 8_000,
+            Limit::Memory => 512 << 20,
+            Limit::Processes => 32,
+            Limit::OpenFiles => 64,
+            Limit::FileSize => 16 << 20,
+            Limit::Disk => 64 << 20,
+            Limit::Output => 1 << 20,
+        }))
+    }
+}
+
+impl Limits {
+    pub(crate) fn set(&mut self, limit: Limit, value: u64) {
+        self.0[limit as usize] = value;
+    }
+}
+
+impl Index<Limit> for Limits {
+    type Output = u64;
+
+    fn index(&self, limit: Limit) -> &u64 {
+        &self.0[limit as usize]
+    }
+}

@@ -1,0 +1,215 @@
+//! A profile with inheritance and groups resolved: validated, canonical and hashable.
+
+pub(crate) mod constants;
+pub(crate) mod limits;
+pub(crate) mod signatures;
+pub(crate) mod syscalls;
+pub(crate) mod tables;
+pub(crate) mod units;
+
+use crate::error::{Error, Result};
+use crate::text::{quoted, suggest_or_list};
+use limits::{Limit, Limits};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use syscalls::Syscalls;
+
+/// Which layers surround the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Posture {
+    /// Namespaces, a private root, Landlock, seccomp and limits.
+    #[default]
+    Hardened,
+    /// `Bounded` plus user, PID, mount and network namespaces. Host files stay visible.
+    Namespaced,
+    /// Limits, an empty environment and a scratch folder. Not a sandbox.
+    Bounded,
+}
+
+impl Posture {
+    const ALL: [Posture; 3] = [Posture::Hardened, Posture::Namespaced, Posture::Bounded];
+
+    /// The name that `--posture` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Posture::Hardened => "hardened",
+            Posture::Namespaced => "namespaced",
+            Posture::Bounded => "bounded",
+        }
+    }
+}
+
+impl std::str::FromStr for Posture {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let named = |posture: &Posture| posture.name().eq_ignore_ascii_case(text);
+        Posture::ALL.into_iter().find(named).ok_or_else(|| {
+            let hint = suggest_or_list(text, &Posture::ALL.map(Posture::name));
+            Error::input(format!("this version has no posture {}{hint}", quoted(text)))
+        })
+    }
+}
+
+/// What a grant lets the program do. Each includes reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[non_exhaustive]
+pub enum Access {
+    /// Read files and list folders.
+    Read,
+    /// Also create, change and delete.
+    Write,
+    /// Also run programs and load libraries.
+    Execute,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(crate) struct Grant {
+    #[serde(serialize_with = "path_bytes")]
+    pub(crate) path: PathBuf,
+    pub(crate) access: Access,
+    /// Skipped where it does not exist. Its last component may end in `*`.
+    pub(crate) if_present: bool,
+}
+
+fn path_bytes<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    match path.to_str() {
+        Some(text) => serializer.serialize_str(text),
+        None => serializer.serialize_bytes(path.as_os_str().as_bytes()),
+    }
+}
+
+/// The step that builds a script before it runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct Compile {
+    pub(crate) command: Vec<String>,
+    pub(crate) limits: Limits,
+}
+
+/// Everything that a run may do. Load one with [`Policy::load`], then adjust it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub(crate) name: String,
+    pub(crate) description: Option<String>,
+    pub(crate) posture: Posture,
+    pub(crate) interpreter: Option<PathBuf>,
+    pub(crate) command: Vec<String>,
+    pub(crate) compile: Option<Compile>,
+    pub(crate) env: BTreeMap<OsString, OsString>,
+    pub(crate) cpu_count: u32,
+    /// Each with where it was asked for ("file:line:column"), for messages.
+    pub(crate) grants: BTreeMap<Grant, Option<String>>,
+    pub(crate) execute_scratch: bool,
+    pub(crate) loopback: bool,
+    pub(crate) syscalls: Syscalls,
+    pub(crate) limits: Limits,
+    pub(crate) accepted_probes: BTreeMap<String, String>,
+}
+
+impl Policy {
+    /// A policy that allows nothing.
+    pub(crate) fn empty(name: String) -> Self {
+        Self {
+            name,
+            description: None,
+            posture: Posture::Hardened,
+            interpreter: None,
+            command: Vec::new(),
+            compile: None,
+            env: BTreeMap::new(),
+            cpu_count: 2,
+            grants: BTreeMap::new(),
+            execute_scratch: false,
+            loopback: true,
+            syscalls: Syscalls::default(),
+            limits: Limits::default(),
+            accepted_probes: BTreeMap::new(),
+        }
+    }
+
+    /// The profile's name, as reports show it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The value of a ceiling, in milliseconds, bytes or a count.
+    pub fn limit(&self, limit: Limit) -> u64 {
+        self.limits[limit]
+    }
+
+    /// Replaces a ceiling. `value` is spelled as in a profile: `"1GiB"`, `"30s"`, `"64"`.
+    pub fn set_limit(&mut self, limit: Limit, value: &str) -> Result<&mut Self> {
+        let explain = |cause| Error::input(format!("{}: {cause}", limit.key()));
+        self.limits.set(limit, limit.parse(value).map_err(explain)?);
+        Ok(self)
+    }
+
+    /// Shows a host file or folder to the program, at the same absolute path.
+    pub fn grant(&mut self, path: impl AsRef<Path>, access: Access) -> Result<&mut Self> {
+        let path = path.as_ref();
+        let path = std::path::absolute(path)
+            .map_err(|cause| Error::input(format!("cannot grant {}: {cause}", quoted(path))))?;
+        self.grants.insert(Grant { path, access, if_present: false }, None);
+        Ok(self)
+    }
+
+    /// Sets a variable in the program's environment.
+    pub fn set_env(&mut self, key: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Result<&mut Self> {
+        let (key, value) = (key.as_ref(), value.as_ref());
+        let cause = if key.is_empty() || key.as_bytes().iter().any(|byte| b"=\0".contains(byte)) {
+            "a name is not empty and holds no `=` or NUL"
+        } else if value.as_bytes().contains(&0) {
+            "its value holds a NUL"
+        } else {
+            self.env.insert(key.to_owned(), value.to_owned());
+            return Ok(self);
+        };
+        Err(Error::input(format!("cannot set the variable {}: {cause}", quoted(key))))
+    }
+
+    /// Runs scripts with this interpreter, and grants its installation read-only.
+    pub fn set_interpreter(&mut self, path: impl AsRef<Path>) -> Result<&mut Self> {
+        let given = path.as_ref();
+        let mut path = std::path::absolute(given)
+            .map_err(|cause| Error::input(format!("interpreter {}: {cause}", quoted(given))))?;
+        // A venv's or a conda environment's folder stands for the interpreter inside it.
+        if let Some(name) = self.interpreter.as_deref().and_then(Path::file_name)
+            && path.is_dir()
+        {
+            path = path.join("bin").join(name);
+        }
+        self.interpreter = Some(path);
+        Ok(self)
+    }
+
+    /// Chooses the layers. Anything but [`Posture::Hardened`] is for comparison only.
+    pub fn set_posture(&mut self, posture: Posture) -> &mut Self {
+        self.posture = posture;
+        self
+    }
+
+    /// A digest of what the policy means. Names, comments, reasons and layout do not enter it.
+    pub fn sha256(&self) -> String {
+        let meaning = (
+            self.posture,
+            self.interpreter.as_deref().map(Path::as_os_str),
+            &self.command,
+            &self.compile,
+            self.env.iter().collect::<Vec<_>>(),
+            self.cpu_count,
+            self.grants.keys().collect::<Vec<_>>(),
+            self.execute_scratch,
+            self.loopback,
+            &self.syscalls,
+            self.limits,
+        );
+        let canonical = serde_json::to_vec(&meaning).expect("every map has string keys");
+        Sha256::digest(canonical).iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}

@@ -1,0 +1,45 @@
+//! Profiles: finding, parsing and resolving them, and writing them back.
+
+mod arguments;
+pub(crate) mod builtin;
+mod file;
+mod resolve;
+pub(crate) mod rules;
+pub(crate) mod show;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use crate::error::{Error, Result};
+use crate::policy::Policy;
+use source::Source;
+use std::path::Path;
+
+/// The names of the profiles in the user's config folder.
+pub(crate) fn user_profiles() -> Vec<String> {
+    source::user_profiles()
+}
+
+/// Whether `reference` names a profile that can be read, right or wrong.
+pub(crate) fn exists(reference: &Path) -> bool {
+    Source::find(reference, Path::new("")).is_ok()
+}
+
+impl Policy {
+    /// Loads a built-in profile, one named in the user's config folder, or a file.
+    ///
+    /// `profile` is a path if it holds a `/` or ends in `.toml`.
+    pub fn load(profile: impl AsRef<Path>) -> Result<Policy> {
+        resolve::resolve(Source::find(profile.as_ref(), Path::new("")).map_err(Error::input)?)
+    }
+
+    /// Reads a profile from its text. Relative paths in it start at the current folder.
+    pub fn from_toml(name: &str, text: &str) -> Result<Policy> {
+        resolve::resolve(Source::embedded(name, text.to_owned()))
+    }
+
+    /// The resolved profile, with inheritance and groups expanded.
+    pub fn to_toml(&self) -> String {
+        show::to_toml(self)
+    }
+}

@@ -1,0 +1,169 @@
+//! A policy written back with a profile's own keys. Loading the result gives the same policy.
+
+use super::rules::errno_name;
+use crate::policy::limits::{Limit, Limits};
+use crate::policy::syscalls::{Action, Rule, Syscalls};
+use crate::policy::units::Unit;
+use crate::policy::{Access, Policy};
+use crate::text::{escape_json, toml_string};
+use std::fmt::Write;
+use toml::{Table, Value};
+
+/// Keys in the order a reader expects them, which a sorted table would lose.
+type Entries = Vec<(String, Value)>;
+
+enum Section {
+    Table(&'static str, Entries),
+    ListItem(&'static str, Entries),
+}
+
+fn entry(key: &str, value: impl Into<Value>) -> (String, Value) {
+    (key.to_owned(), value.into())
+}
+
+fn named(key: &str, variant: impl serde::Serialize) -> (String, Value) {
+    entry(key, Value::try_from(variant).expect("a unit variant is a string"))
+}
+
+fn sections(policy: &Policy) -> Vec<Section> {
+    let mut top = vec![entry("version", 1)];
+    top.extend(policy.description.as_deref().map(|text| entry("description", text)));
+
+    let lossy = |text: &std::ffi::OsStr| text.to_string_lossy().into_owned();
+    let env = policy.env.iter().map(|(key, value)| entry(&lossy(key), lossy(value)));
+    let interpreter = policy.interpreter.as_ref();
+    let mut run = Vec::from_iter(interpreter.map(|path| entry("interpreter", lossy(path.as_os_str()))));
+    run.extend([entry("command", policy.command.clone()), entry("cpu_count", policy.cpu_count)]);
+
+    let paths = |key: &str, access: Access, if_present: bool| {
+        let grants = policy.grants.keys();
+        let grants = grants.filter(|grant| (grant.access, grant.if_present) == (access, if_present));
+        entry(key, grants.map(|grant| lossy(grant.path.as_os_str())).collect::<Vec<_>>())
+    };
+    let filesystem = vec![
+        paths("read", Access::Read, false),
+        paths("write", Access::Write, false),
+        paths("execute", Access::Execute, false),
+        paths("read_if_present", Access::Read, true),
+        paths("execute_if_present", Access::Execute, true),
+        entry("execute_scratch", policy.execute_scratch),
+    ];
+    let network = vec![entry("allow", Vec::<String>::new()), entry("loopback", policy.loopback)];
+
+    let mut sections =
+        vec![Section::Table("", top), Section::Table("run", run), Section::Table("run.env", env.collect())];
+    if let Some(compile) = &policy.compile {
+        sections.push(Section::Table("compile", vec![entry("command", compile.command.clone())]));
+        sections.push(Section::Table("compile.limits", limits(&compile.limits)));
+    }
+    sections.push(Section::Table("filesystem", filesystem));
+    sections.push(Section::Table("network", network));
+    sections.extend(syscalls(&policy.syscalls));
+    sections.push(Section::Table("limits", limits(&policy.limits)));
+    let accepted = policy.accepted_probes.iter().map(|(probe, reason)| entry(probe, reason.as_str()));
+    sections.push(Section::Table("verify.accept", accepted.collect()));
+    sections
+}
+
+fn limits(limits: &Limits) -> Entries {
+    let spelled = |limit: Limit| match limit.unit() {
+        Unit::Count => entry(limit.key(), limits[limit] as i64),
+        unit => entry(limit.key(), unit.exact(limits[limit])),
+    };
+    Limit::ALL.map(spelled).into()
+}
+
+fn syscalls(policy: &Syscalls) -> Vec<Section> {
+    let all = || policy.rules.iter().flat_map(|(name, rules)| rules.iter().map(move |rule| (*name, rule)));
+    let list = |key: &str, action: Action| {
+        let plain = all().filter(|(_, rule)| rule.is_plain(action));
+        entry(key, plain.map(|(name, _)| name).collect::<Vec<_>>())
+    };
+    let table = vec![
+        named("default", policy.default),
+        entry("errno", errno_name(policy.errno)),
+        list("allow", Action::Allow),
+        list("deny", Action::Deny),
+        list("quiet", Action::Quiet),
+    ];
+    let is_listed = |rule: &Rule| rule.action != Action::Kill && rule.is_plain(rule.action);
+    let rules = all().filter(|(_, rule)| !is_listed(rule)).map(|(name, rule)| {
+        let mut entries = vec![entry("name", name)];
+        entries.extend((!rule.written.is_empty()).then(|| entry("args", rule.written.clone())));
+        entries.extend((rule.action != Action::Allow).then(|| named("action", rule.action)));
+        entries.extend(rule.errno.map(|errno| entry("errno", errno_name(errno))));
+        entries.extend(rule.reason.as_deref().map(|reason| entry("reason", reason)));
+        Section::ListItem("syscalls.rule", entries)
+    });
+    [Section::Table("syscalls", table)].into_iter().chain(rules).collect()
+}
+
+pub(crate) fn to_json(policy: &Policy) -> String {
+    fn table_at<'a>(root: &'a mut Table, path: &str) -> &'a mut Table {
+        path.split_terminator('.').fold(root, |table, key| {
+            let child = table.entry(key).or_insert_with(|| Table::new().into());
+            child.as_table_mut().expect("a section's name is never a key")
+        })
+    }
+    let mut root = Table::new();
+    let mut rules = Vec::new();
+    for section in sections(policy) {
+        match section {
+            Section::Table(path, entries) => table_at(&mut root, path).extend(entries),
+            Section::ListItem(_, entries) => rules.push(Table::from_iter(entries)),
+        }
+    }
+    table_at(&mut root, "syscalls").insert("rule".to_owned(), rules.into());
+    escape_json(&serde_json::to_string_pretty(&root).expect("every key is a string")) + "\n"
+}
+
+pub(crate) fn to_toml(policy: &Policy) -> String {
+    let mut text = String::new();
+    for section in sections(policy) {
+        let (header, entries) = match section {
+            Section::Table("", entries) => (String::new(), entries),
+            Section::Table(_, entries) if entries.is_empty() => continue,
+            Section::Table(name, entries) => (format!("\n[{name}]\n"), entries),
+            Section::ListItem(name, entries) => (format!("\n[[{name}]]\n"), entries),
+        };
+        text += &header;
+        for (key, value) in entries {
+            let _ = writeln!(text, "{} = {}", toml_key(&key), wrapped(&value));
+        }
+    }
+    text
+}
+
+fn toml_key(key: &str) -> String {
+    let is_bare = !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if is_bare { key.to_owned() } else { toml_string(key) }
+}
+
+fn inline(value: &Value) -> String {
+    match value {
+        Value::String(text) => toml_string(text),
+        Value::Array(items) => format!("[{}]", items.iter().map(inline).collect::<Vec<_>>().join(", ")),
+        Value::Table(table) => {
+            let pair = |(key, value): (&String, &Value)| format!("{} = {}", toml_key(key), inline(value));
+            format!("{{ {} }}", table.iter().map(pair).collect::<Vec<_>>().join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
+/// Long lists are filled to the width of a page.
+fn wrapped(value: &Value) -> String {
+    const PAGE: usize = 100;
+    let one_line = inline(value);
+    let Some(items) = value.as_array().filter(|_| one_line.len() > PAGE - 22) else {
+        return one_line;
+    };
+    let mut lines: Vec<String> = Vec::new();
+    for item in items.iter().map(inline) {
+        match lines.last_mut().filter(|line| line.len() + item.len() + 2 <= PAGE) {
+            Some(line) => *line += &format!(" {item},"),
+            None => lines.push(format!("    {item},")),
+        }
+    }
+    format!("[\n{}\n]", lines.join("\n"))
+}

@@ -1,0 +1,118 @@
+//! Names and counts refusals, each with the change that would allow it.
+
+use super::Denial;
+use crate::policy::constants;
+use crate::policy::signatures::{self, Width};
+use crate::policy::syscalls::{Action, Call, Rule, Syscalls};
+use crate::policy::tables::Arch;
+use std::collections::BTreeMap;
+
+/// Past this many entries, calls are still counted but no longer told apart by their arguments.
+const MOST_DETAILED: usize = 64;
+
+#[derive(Debug, Default)]
+pub(crate) struct Denials(Vec<Denial>);
+
+impl Denials {
+    pub(crate) fn record(&mut self, mut denial: Denial) {
+        let position = |all: &[Denial], new: &Denial| {
+            all.iter().position(|known| (&known.name, &known.detail) == (&new.name, &new.detail))
+        };
+        if self.0.len() >= MOST_DETAILED && position(&self.0, &denial).is_none() {
+            denial.detail = None;
+        }
+        match position(&self.0, &denial) {
+            Some(index) => self.0[index].count += denial.count,
+            None => self.0.push(denial),
+        }
+    }
+
+    pub(crate) fn into_vec(self) -> Vec<Denial> {
+        self.0
+    }
+}
+
+fn syscall(name: &str, detail: Option<String>, fix: impl Into<String>) -> Denial {
+    Denial { kind: "syscall".to_owned(), name: name.to_owned(), detail, count: 1, fix: fix.into() }
+}
+
+/// A call that `policy` does not allow.
+pub(crate) fn refused_call(policy: &Syscalls, call: &Call) -> Denial {
+    let Some(name) = Arch::NATIVE.name(call.number).filter(|_| !call.is_foreign_to(Arch::NATIVE)) else {
+        let detail = format!("architecture {:#x}, number {:#x}", call.audit_arch, call.number);
+        return syscall(
+            "foreign_abi",
+            Some(detail),
+            "32-bit and x32 calls are never allowed; build for 64 bits",
+        );
+    };
+    let rules = policy.rules_of(name);
+    let blocking = rules.iter().find(|rule| rule.action < Action::Allow && rule.matches(&call.args));
+    let deciding = match blocking {
+        Some(rule) => deciding_arguments(name, [rule], call),
+        None => deciding_arguments(name, rules.iter().filter(|rule| rule.action == Action::Allow), call),
+    };
+    let join = |pair: fn(&Argument) -> String| deciding.iter().map(pair).collect::<Vec<_>>().join(", ");
+    let fix = match blocking {
+        Some(rule) if rule.is_plain(Action::Deny) => {
+            format!("to allow it, remove \"{name}\" from syscalls.deny")
+        }
+        Some(_) => format!("to allow it, remove the profile's rule that refuses {name}"),
+        None if deciding.is_empty() => format!("to allow it, add \"{name}\" to syscalls.allow in a profile"),
+        None => format!(
+            "to allow it, add {{ name = \"{name}\", args = {{ {} }}, widen = true }} to syscalls.rule in a profile",
+            join(Argument::as_test)
+        ),
+    };
+    let detail = join(|argument| format!("{}={}", argument.name, argument.value));
+    syscall(name, Some(detail).filter(|detail| !detail.is_empty()), fix)
+}
+
+pub(crate) fn set_id_file(name: &str) -> Denial {
+    let fix = "set-user-ID and set-group-ID bits are refused whenever a host path is writable";
+    syscall(name, Some("mode has S_ISUID or S_ISGID".to_owned()), fix)
+}
+
+pub(crate) fn no_route(count: u64) -> Denial {
+    let fix = "a run can reach only its own loopback".to_owned();
+    Denial { kind: "network".to_owned(), name: "outbound".to_owned(), detail: None, count, fix }
+}
+
+struct Argument {
+    name: String,
+    value: String,
+    /// Set where the table does not know the argument, so that a rule must state it.
+    stated_width: Option<Width>,
+}
+
+impl Argument {
+    fn as_test(&self) -> String {
+        let Self { name, value, stated_width } = self;
+        match stated_width {
+            Some(width) => format!("{name} = {{ width = {}, equals = \"{value}\" }}", width.bits()),
+            None => format!("{name} = \"{value}\""),
+        }
+    }
+}
+
+/// The arguments that `rules` look at, with their values in `call`.
+fn deciding_arguments<'a>(
+    name: &str,
+    rules: impl IntoIterator<Item = &'a Rule>,
+    call: &Call,
+) -> Vec<Argument> {
+    let conditions = rules.into_iter().flat_map(|rule| &rule.conditions);
+    let tested: BTreeMap<u8, Width> =
+        conditions.map(|condition| (condition.index, condition.width)).collect();
+    let known = signatures::arguments(name);
+    let describe = |(index, width): (u8, Width)| {
+        let known = known.get(usize::from(index));
+        let value = call.args[usize::from(index)] & width.mask();
+        Argument {
+            name: known.map_or_else(|| format!("arg{index}"), |argument| argument.name.to_owned()),
+            value: constants::spell(value, known.and_then(|argument| argument.family)),
+            stated_width: known.is_none().then_some(width),
+        }
+    };
+    tested.into_iter().map(describe).collect()
+}

@@ -1,0 +1,247 @@
+//! What happened in a run. A report is a pure function of what the kernel and the supervisor saw.
+
+pub(crate) mod denials;
+mod explain;
+
+use crate::error::{Error, ErrorKind};
+use crate::policy::limits::Limit;
+use crate::policy::{Policy, Posture};
+use crate::sys::process::Ending;
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+const SCHEMA: u32 = 1;
+const EXIT_LIMIT: u8 = 124;
+pub(crate) const EXIT_OWN_ERROR: u8 = 125;
+
+/// Why a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Status {
+    /// The program exited with 0 within its ceilings.
+    Ok,
+    /// The program's own failure.
+    Failed,
+    /// A ceiling stopped it.
+    Limit,
+    /// It failed after the policy refused it something that matters.
+    Denied,
+    /// qharden or the host failed; never the program's fault.
+    Error,
+    /// It did not build.
+    CompileError,
+}
+
+/// The ceiling that stopped a run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Breach {
+    /// Which ceiling.
+    pub name: Limit,
+    /// Its value, in milliseconds, bytes or a count.
+    pub ceiling: u64,
+    /// What was measured, in the same unit.
+    pub observed: u64,
+    /// False if `observed` rests on an estimate.
+    pub certain: bool,
+}
+
+/// Something that the policy refused, whether or not the program noticed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Denial {
+    /// `syscall` or `network`.
+    pub kind: String,
+    /// The syscall's name, or `outbound`.
+    pub name: String,
+    /// The arguments that decided it, if any did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// How often.
+    pub count: u64,
+    /// What would allow it.
+    pub fix: String,
+}
+
+/// What one step used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Time on the clock.
+    pub wall_ms: f64,
+    /// Processor time of all processes.
+    pub cpu_ms: f64,
+    /// The most memory seen in use at once.
+    pub peak_memory_bytes: u64,
+}
+
+/// What was in force.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Enforced {
+    /// The layers around the program.
+    pub posture: Posture,
+    /// The kernel's Landlock ABI, if Landlock was applied.
+    pub landlock_abi: Option<u32>,
+    /// Each guarantee of the hardened posture that this run lacked.
+    pub weaker: Vec<String>,
+}
+
+/// Which policy a run had.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ProfileId {
+    /// The profile's name.
+    pub name: String,
+    /// [`Policy::sha256`], which covers overrides too.
+    pub sha256: String,
+}
+
+/// The result of a run, as `--report` writes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The version of this format.
+    pub schema: u32,
+    /// Why the run ended.
+    pub status: Status,
+    /// The program's exit code, unless a signal ended it.
+    pub exit_code: Option<i32>,
+    /// The signal that ended it, such as `SIGKILL`.
+    pub signal: Option<String>,
+    /// The ceiling that stopped it.
+    pub limit: Option<Breach>,
+    /// What it was refused, in order of first occurrence.
+    pub denials: Vec<Denial>,
+    /// What the program used; zero if it did not build.
+    pub usage: Usage,
+    /// What the compiler used, if one ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compile_usage: Option<Usage>,
+    /// Absent only if the status is `error`.
+    pub enforced: Option<Enforced>,
+    /// Absent only if no profile could be loaded.
+    pub profile: Option<ProfileId>,
+    /// Why it ended and what to change, in one line. Absent if the exit code says it all.
+    pub message: Option<String>,
+    /// Whether the run ended in its compile step.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ended_in_compile: bool,
+}
+
+/// Why the supervisor ended a step.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Stop {
+    Breach(Breach),
+    /// The policy answers this call with `kill`.
+    Forbidden(Denial),
+    Interrupted,
+}
+
+/// What was seen of one step.
+#[derive(Clone, Debug)]
+pub(crate) struct Evidence {
+    pub(crate) is_compile: bool,
+    pub(crate) ending: Ending,
+    pub(crate) stop: Option<Stop>,
+    pub(crate) denials: Vec<Denial>,
+    pub(crate) usage: Usage,
+}
+
+impl Evidence {
+    pub(crate) fn succeeded(&self) -> bool {
+        self.stop.is_none() && self.ending == Ending::Exited(0)
+    }
+
+    fn status(&self) -> Status {
+        match &self.stop {
+            Some(Stop::Breach(_)) => Status::Limit,
+            Some(Stop::Forbidden(_)) => Status::Denied,
+            Some(Stop::Interrupted) => Status::Error,
+            None if self.succeeded() => Status::Ok,
+            None if !self.denials.is_empty() => Status::Denied,
+            None if self.is_compile => Status::CompileError,
+            None => Status::Failed,
+        }
+    }
+}
+
+fn signal_name(number: i32) -> String {
+    Signal::try_from(number).map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string())
+}
+
+impl Report {
+    /// `earlier` holds the steps that succeeded before `last`.
+    pub(crate) fn new(earlier: &[Evidence], last: &Evidence, enforced: Enforced, profile: ProfileId) -> Self {
+        let steps = || earlier.iter().chain([last]);
+        let usage_of = |is_compile| steps().find(|step| step.is_compile == is_compile).map(|step| step.usage);
+        let (exit_code, signal) = match (&last.stop, last.ending) {
+            (Some(Stop::Forbidden(_)), _) => (None, Some(libc::SIGSYS)),
+            (_, Ending::Signalled(signal)) => (None, Some(signal)),
+            (_, Ending::Exited(code)) => (Some(code), None),
+        };
+        Report {
+            schema: SCHEMA,
+            status: last.status(),
+            exit_code,
+            signal: signal.map(signal_name),
+            limit: match &last.stop {
+                Some(Stop::Breach(breach)) => Some(breach.clone()),
+                _ => None,
+            },
+            denials: steps().flat_map(|step| step.denials.clone()).collect(),
+            usage: usage_of(false).unwrap_or_default(),
+            compile_usage: usage_of(true),
+            enforced: Some(enforced),
+            profile: Some(profile),
+            message: explain::why(last),
+            ended_in_compile: last.is_compile,
+        }
+    }
+
+    pub(crate) fn of_error(error: &Error, policy: Option<&Policy>) -> Self {
+        Report {
+            schema: SCHEMA,
+            status: Status::Error,
+            exit_code: None,
+            signal: None,
+            limit: None,
+            denials: Vec::new(),
+            usage: Usage::default(),
+            compile_usage: None,
+            enforced: None,
+            profile: policy.map(|policy| ProfileId { name: policy.name.clone(), sha256: policy.sha256() }),
+            message: Some(error.to_string()),
+            ended_in_compile: false,
+        }
+    }
+
+    /// The exit code that `qharden run` gives for this report.
+    pub fn process_exit_code(&self) -> u8 {
+        let number = |name: &str| {
+            name.parse::<Signal>().map(|signal| signal as u8).ok().or(name.get(3..)?.parse().ok())
+        };
+        match (self.status, self.exit_code, self.signal.as_deref().and_then(number)) {
+            (Status::Limit, ..) => EXIT_LIMIT,
+            (Status::Error, ..) | (_, None, None) => EXIT_OWN_ERROR,
+            (_, Some(code), _) => code as u8,
+            (_, None, Some(signal)) => signal.saturating_add(128),
+        }
+    }
+
+    /// The report as one line of JSON.
+    pub fn to_json(&self) -> String {
+        crate::text::escape_json(&serde_json::to_string(self).expect("every key is a string"))
+    }
+}
+
+impl ErrorKind {
+    pub(crate) fn exit_code(self) -> u8 {
+        match self {
+            ErrorKind::Input | ErrorKind::Host => EXIT_OWN_ERROR,
+            ErrorKind::NotExecutable => 126,
+            ErrorKind::NotFound => 127,
+        }
+    }
+}

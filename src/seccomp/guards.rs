@@ -1,0 +1,129 @@
+//! What the launcher adds to a policy's filter so that the ceilings hold and can be named.
+//!
+//! A guard sees only calls that the policy allows, and reads only registers. A signal can turn a
+//! call that waits for the supervisor into EINTR, so guards stay off everyday calls such as `fork`,
+//! `write` and `exit_group`.
+
+use crate::policy::limits::{Limit, Limits};
+use crate::policy::signatures::{self, Width};
+use crate::policy::syscalls::{Condition, Test};
+
+/// The capacity at which a pipe is charged to `memory`, and beyond which it cannot grow.
+pub(crate) const PIPE_CAPACITY: u64 = 64 << 10;
+
+/// The calls that the launcher makes between installing the filter and the program's first instruction.
+pub(crate) const LAUNCHER_CALLS: [&str; 5] = ["sendmsg", "prlimit64", "close_range", "execve", "exit_group"];
+
+/// A secret in the two argument registers that none of [`LAUNCHER_CALLS`] uses. It lets the launcher
+/// finish under any policy, and `execve` wipes it along with the rest of the launcher's memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LauncherKey(pub(crate) [u64; 2]);
+
+impl LauncherKey {
+    pub(super) fn conditions(self) -> [Condition; 2] {
+        [(4, self.0[0]), (5, self.0[1])].map(|(index, half)| Condition {
+            index,
+            width: Width::Bits64,
+            test: Test::OneOf { mask: u64::MAX, values: vec![half] },
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Response {
+    /// The kernel answers with this errno, or with success for 0, and does nothing.
+    Answer(i32),
+    /// Refused and reported: a set-id file would outlive the run on the host.
+    SetId,
+    /// Counted before it starts. libc blocks signals around this call.
+    NewThread,
+    /// Touches the one descriptor past the ceiling: the supervisor counts them now.
+    LastDescriptor,
+    /// Sets a file's length past the ceiling, which would fail and leave no trace.
+    Oversize { length_index: usize },
+    /// The program sends SIGXFSZ itself, so death by it does not mean `file_size`.
+    OwnSizeSignal,
+    /// Shared anonymous memory, whose pages can exist in no process's resident set.
+    SharedMapping,
+    /// Served from the run's /dev/shm, where it is counted and cannot be executed.
+    Memfd,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Guard {
+    pub(crate) syscall: &'static str,
+    pub(crate) conditions: Vec<Condition>,
+    pub(crate) response: Response,
+}
+
+fn guard<const N: usize>(syscall: &'static str, tests: [(&str, Test); N], response: Response) -> Guard {
+    let arguments = signatures::arguments(syscall);
+    let condition = |(name, mut test): (&str, Test)| {
+        let argument = arguments.iter().find(|argument| argument.name == name);
+        let argument = argument.expect("guards name arguments from the table");
+        if let Test::OneOf { mask, .. } | Test::NoneOf { mask, .. } = &mut test {
+            *mask &= argument.width.mask();
+        }
+        Condition { index: argument.index, width: argument.width, test }
+    };
+    Guard { syscall, conditions: tests.map(condition).into(), response }
+}
+
+fn one_of(values: &[i32]) -> Test {
+    Test::OneOf { mask: u64::MAX, values: values.iter().map(|value| *value as u64).collect() }
+}
+
+fn all_bits(bits: i32) -> Test {
+    Test::OneOf { mask: bits as u64, values: vec![bits as u64] }
+}
+
+fn any_bit(bits: i32) -> Test {
+    Test::NoneOf { mask: bits as u64, values: vec![0] }
+}
+
+pub(crate) fn for_step(limits: &Limits, writes_to_host: bool) -> Vec<Guard> {
+    use Response::*;
+    let last_descriptor = || one_of(&[limits[Limit::OpenFiles] as i32]);
+    let oversize = || Test::Range { min: limits[Limit::FileSize] + 1, max: i64::MAX as u64 };
+    let size_signal = || one_of(&[libc::SIGXFSZ]);
+    let large_pipe = Test::Range { min: PIPE_CAPACITY + 1, max: u32::MAX.into() };
+    let buffer_size = one_of(&[libc::SO_SNDBUF, libc::SO_RCVBUF]);
+    let new_listener = all_bits(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32);
+    let mut guards = vec![
+        // With a listener of its own, the program could approve what this filter hands over.
+        guard("seccomp", [("flags", new_listener)], Answer(libc::EPERM)),
+        // Pipes and sockets are charged at a fixed capacity, so they keep it.
+        guard("fcntl", [("cmd", one_of(&[libc::F_SETPIPE_SZ])), ("arg", large_pipe)], Answer(libc::EPERM)),
+        guard("setsockopt", [("level", one_of(&[libc::SOL_SOCKET])), ("optname", buffer_size)], Answer(0)),
+        // Reserved huge pages are in no resident set. This is how a host without any answers.
+        guard("mmap", [("flags", all_bits(libc::MAP_HUGETLB))], Answer(libc::ENOMEM)),
+        guard("mmap", [("flags", all_bits(libc::MAP_SHARED | libc::MAP_ANONYMOUS))], SharedMapping),
+        guard("memfd_create", [], Memfd),
+        guard("clone", [("flags", all_bits(libc::CLONE_THREAD))], NewThread),
+        guard("close", [("fd", last_descriptor())], LastDescriptor),
+        guard("fstat", [("fd", last_descriptor())], LastDescriptor),
+        guard("newfstatat", [("dirfd", last_descriptor())], LastDescriptor),
+        guard("truncate", [("length", oversize())], Oversize { length_index: 1 }),
+        guard("ftruncate", [("length", oversize())], Oversize { length_index: 1 }),
+        guard("fallocate", [("mode", one_of(&[0])), ("length", oversize())], Oversize { length_index: 3 }),
+    ];
+    guards
+        .extend(["kill", "tkill", "tgkill"].map(|call| guard(call, [("sig", size_signal())], OwnSizeSignal)));
+    if writes_to_host {
+        let set_id = || ("mode", any_bit((libc::S_ISUID | libc::S_ISGID) as i32));
+        let creates = || ("flags", any_bit(libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY)));
+        let with_mode = ["chmod", "fchmod", "fchmodat", "fchmodat2", "creat", "mknod", "mknodat"];
+        guards.extend(with_mode.map(|call| guard(call, [set_id()], SetId)));
+        guards.extend(["open", "openat"].map(|call| guard(call, [set_id(), creates()], SetId)));
+        guards.push(guard("openat2", [], Answer(libc::ENOSYS)));
+    }
+    guards
+}
+
+/// The response of the first guard that matches an allowed call.
+pub(crate) fn response(guards: &[Guard], syscall: &str, args: &[u64; 6]) -> Option<Response> {
+    let matches = |guard: &&Guard| {
+        guard.syscall == syscall && guard.conditions.iter().all(|condition| condition.holds(args))
+    };
+    guards.iter().find(matches).map(|guard| guard.response)
+}

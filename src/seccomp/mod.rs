@@ -1,0 +1,137 @@
+//! From rules to a seccomp filter: an ABI guard, a binary search on the number, then arguments.
+
+mod assemble;
+mod compare;
+pub(crate) mod guards;
+#[cfg(test)]
+mod interpret;
+#[cfg(test)]
+mod tests;
+
+use crate::error::{Error, Result};
+use crate::policy::syscalls::{Action, Condition, Rule, Syscalls, Verdict};
+use crate::policy::tables::{Arch, NUMBER_LIMIT};
+use assemble::{Assembler, Label};
+use compare::{Emitted, all_of};
+use guards::{Guard, LAUNCHER_CALLS, LauncherKey, Response};
+use libc::{BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K};
+use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_USER_NOTIF};
+use seccompiler::sock_filter;
+
+const NUMBER_OFFSET: u32 = 0;
+const ARCH_OFFSET: u32 = 4;
+const LONGEST_PROGRAM: usize = libc::BPF_MAXINSNS as usize;
+
+/// Everything that goes into one filter.
+pub(crate) struct Filter<'a> {
+    pub(crate) arch: Arch,
+    pub(crate) policy: &'a Syscalls,
+    pub(crate) guards: &'a [Guard],
+    pub(crate) key: LauncherKey,
+}
+
+/// Reported refusals, kills included, go to the supervisor so that it can name them. The call is
+/// never executed: if the supervisor is gone, the kernel answers ENOSYS.
+fn action_for(verdict: Verdict) -> u32 {
+    match verdict {
+        Verdict::Allow => SECCOMP_RET_ALLOW,
+        Verdict::Quiet(errno) => SECCOMP_RET_ERRNO | errno as u32,
+        Verdict::Refuse(_) | Verdict::Kill => SECCOMP_RET_USER_NOTIF,
+    }
+}
+
+fn action_for_guard(response: Response) -> u32 {
+    match response {
+        Response::Answer(errno) => SECCOMP_RET_ERRNO | errno as u32,
+        _ => SECCOMP_RET_USER_NOTIF,
+    }
+}
+
+impl Filter<'_> {
+    pub(crate) fn compile(&self) -> Result<Vec<sock_filter>> {
+        let program = self.assemble().map_err(|cause| Error::input(format!("bad rule: {cause}")))?;
+        if program.len() > LONGEST_PROGRAM {
+            return Err(Error::input(format!(
+                "the syscall rules need {} BPF instructions and the kernel takes {LONGEST_PROGRAM}; \
+                 replace long lists of values with ranges or masks",
+                program.len()
+            )));
+        }
+        Ok(program)
+    }
+
+    fn assemble(&self) -> Result<Vec<sock_filter>, seccompiler::BackendError> {
+        let mut asm = Assembler::default();
+        let unknown = asm.ret(action_for(Verdict::Quiet(libc::ENOSYS)));
+        let foreign = asm.ret(action_for(Verdict::Kill));
+
+        // Each span runs from its number up to the next span's.
+        let mut spans = Vec::new();
+        for number in 0..=NUMBER_LIMIT {
+            let name = self.arch.name(number);
+            spans.push((number, name.map_or(Ok(unknown), |name| self.syscall(&mut asm, name))?));
+        }
+        if self.arch == Arch::X86_64 {
+            spans.extend([(0x4000_0000, foreign), (0x8000_0000, unknown)]);
+        }
+        spans.dedup_by_key(|(_, target)| *target);
+
+        let search = search(&mut asm, &spans);
+        let native = asm.load(NUMBER_OFFSET, search);
+        let abi_guard = asm.branch(BPF_JMP | BPF_JEQ | BPF_K, self.arch.audit_id(), native, foreign);
+        asm.load(ARCH_OFFSET, abi_guard);
+        Ok(asm.finish())
+    }
+
+    /// Emits the rules of one syscall from the weakest to the strongest, each falling back on the last.
+    fn syscall(&self, asm: &mut Assembler, name: &str) -> Emitted {
+        let mut entry = self.refused(asm, name, None)?;
+        for rule in self.policy.rules_of(name).iter().rev() {
+            let target = match rule.action {
+                Action::Quiet => continue,
+                Action::Allow => self.allowed(asm, name)?,
+                Action::Deny => self.refused(asm, name, rule.errno)?,
+                Action::Kill => asm.ret(action_for(Verdict::Kill)),
+            };
+            entry = all_of(asm, &rule.conditions, target, entry)?;
+        }
+        if LAUNCHER_CALLS.contains(&name) {
+            let allow = asm.ret(SECCOMP_RET_ALLOW);
+            entry = all_of(asm, &self.key.conditions(), allow, entry)?;
+        }
+        Ok(entry)
+    }
+
+    fn allowed(&self, asm: &mut Assembler, name: &str) -> Emitted {
+        let guards = self.guards.iter().filter(|guard| guard.syscall == name);
+        let cases = guards.map(|guard| (guard.conditions.as_slice(), action_for_guard(guard.response)));
+        first_match(asm, cases, SECCOMP_RET_ALLOW)
+    }
+
+    fn refused(&self, asm: &mut Assembler, name: &str, errno: Option<i32>) -> Emitted {
+        let action = |quiet: Option<&Rule>| action_for(self.policy.refusal(name, errno, quiet));
+        let quiet = self.policy.rules_of(name).iter().filter(|rule| rule.action == Action::Quiet);
+        first_match(asm, quiet.map(|rule| (rule.conditions.as_slice(), action(Some(rule)))), action(None))
+    }
+}
+
+fn first_match<'a>(
+    asm: &mut Assembler,
+    cases: impl DoubleEndedIterator<Item = (&'a [Condition], u32)>,
+    otherwise: u32,
+) -> Emitted {
+    let otherwise = asm.ret(otherwise);
+    cases.rev().try_fold(otherwise, |next, (conditions, action)| {
+        let matched = asm.ret(action);
+        all_of(asm, conditions, matched, next)
+    })
+}
+
+fn search(asm: &mut Assembler, spans: &[(u32, Label)]) -> Label {
+    if let [(_, only)] = spans {
+        return *only;
+    }
+    let (low, high) = spans.split_at(spans.len() / 2);
+    let (above, below) = (search(asm, high), search(asm, low));
+    asm.branch(BPF_JMP | BPF_JGE | BPF_K, high[0].0, above, below)
+}

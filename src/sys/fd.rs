@@ -1,0 +1,57 @@
+//! Descriptors, files and folders.
+
+use super::{adopt, syscall};
+use nix::Result;
+use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
+use std::ffi::CStr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+/// Moves a descriptor off 0, 1 and 2, where it lands if the caller has closed its own.
+pub(crate) fn above_stdio(descriptor: OwnedFd) -> Result<OwnedFd> {
+    if descriptor.as_raw_fd() > 2 {
+        return Ok(descriptor);
+    }
+    let moved = fcntl(&descriptor, FcntlArg::F_DUPFD_CLOEXEC(3))?;
+    // SAFETY: a new descriptor.
+    Ok(unsafe { adopt(moved.into()) })
+}
+
+/// A handle on `path` that fails if any part of it has become a symbolic link.
+pub(crate) fn pin(from: impl AsFd, path: &CStr) -> Result<OwnedFd> {
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+    openat2(from, path, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS))
+}
+
+pub(crate) fn write_all(file: impl AsFd, mut bytes: &[u8]) -> Result<()> {
+    while !bytes.is_empty() {
+        bytes = &bytes[nix::unistd::write(&file, bytes)?..];
+    }
+    Ok(())
+}
+
+/// How many bytes wait in a pipe.
+pub(crate) fn unread_bytes(pipe: BorrowedFd) -> Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: FIONREAD writes one int.
+    unsafe { syscall!(SYS_ioctl, pipe.as_raw_fd(), libc::FIONREAD, &raw mut count) }?;
+    Ok(count as usize)
+}
+
+/// Reads the next batch of a folder's names into `buffer`. `None` at the end.
+pub(crate) fn read_names<'a>(
+    folder: BorrowedFd,
+    buffer: &'a mut [u8],
+) -> Result<Option<impl Iterator<Item = &'a CStr> + use<'a>>> {
+    const LENGTH_AT: usize = 16;
+    const NAME_AT: usize = 19;
+    // SAFETY: the kernel writes at most `buffer.len()` bytes.
+    let filled = unsafe { syscall!(SYS_getdents64, folder.as_raw_fd(), buffer.as_mut_ptr(), buffer.len()) }?;
+    let mut rest = &buffer[..filled as usize];
+    let names = std::iter::from_fn(move || {
+        let length = u16::from_ne_bytes([*rest.get(LENGTH_AT)?, *rest.get(LENGTH_AT + 1)?]);
+        let (record, after) = rest.split_at_checked(length.into())?;
+        rest = after;
+        CStr::from_bytes_until_nul(record.get(NAME_AT..)?).ok()
+    });
+    Ok((filled > 0).then(|| names.filter(|name| *name != c"." && *name != c"..")))
+}

@@ -1,0 +1,48 @@
+//! Safe wrappers for the system calls that nix lacks, or wraps in a way that allocates.
+//!
+//! Nothing here allocates, locks or logs, so all of it may run between fork and exec.
+#![allow(unsafe_code)]
+
+pub(crate) mod fd;
+pub(crate) mod landlock;
+pub(crate) mod mount;
+pub(crate) mod process;
+pub(crate) mod seccomp;
+pub(crate) mod signals;
+pub(crate) mod socket;
+
+use std::os::fd::{FromRawFd, OwnedFd};
+
+/// A raw system call whose arguments are widened to registers and whose -1 becomes an `Err`.
+macro_rules! syscall {
+    ($number:ident $(, $argument:expr)* $(,)?) => {
+        nix::errno::Errno::result(libc::syscall(libc::$number $(, $argument as libc::c_long)*))
+    };
+}
+pub(crate) use syscall;
+
+/// # Safety
+/// `descriptor` was just returned by the kernel, so nothing else owns it.
+unsafe fn adopt(descriptor: libc::c_long) -> OwnedFd {
+    // SAFETY: the caller's promise.
+    unsafe { OwnedFd::from_raw_fd(descriptor as i32) }
+}
+
+/// Bytes from the kernel's random source.
+pub(crate) fn random() -> nix::Result<u64> {
+    let mut value = 0u64;
+    // SAFETY: the kernel writes eight bytes into `value`; a request this small is never cut short.
+    unsafe { syscall!(SYS_getrandom, &raw mut value, 8, 0) }?;
+    Ok(value)
+}
+
+/// CLOCK_MONOTONIC in nanoseconds: a time that one process can hand to another.
+pub(crate) fn now() -> u64 {
+    let time = nix::time::ClockId::CLOCK_MONOTONIC.now();
+    time.map_or(0, |time| time.tv_sec() as u64 * 1_000_000_000 + time.tv_nsec() as u64)
+}
+
+pub(crate) fn page_size() -> u64 {
+    // SAFETY: reads a constant of the process.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}

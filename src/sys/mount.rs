@@ -1,0 +1,81 @@
+//! The descriptor-based mount API: a mount gets its restrictions before it is attached anywhere.
+
+use super::{adopt, syscall};
+use nix::Result;
+use std::ffi::CStr;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+/// A detached copy of the mounts at and below `path`.
+pub(crate) fn clone_tree(path: BorrowedFd) -> Result<OwnedFd> {
+    let flags = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC;
+    let flags = flags | (libc::AT_RECURSIVE | libc::AT_EMPTY_PATH) as u32;
+    // SAFETY: the path is a C string, and the result a new descriptor.
+    unsafe { Ok(adopt(syscall!(SYS_open_tree, path.as_raw_fd(), c"".as_ptr(), flags)?)) }
+}
+
+/// A detached new filesystem.
+pub(crate) fn create(kind: &CStr, options: &[(&CStr, &CStr)], attributes: u64) -> Result<OwnedFd> {
+    const CLOEXEC: u32 = 1;
+    const SET_STRING: u32 = 1;
+    const CREATE: u32 = 6;
+    // SAFETY: every pointer is a C string, and both results are new descriptors.
+    unsafe {
+        let context = adopt(syscall!(SYS_fsopen, kind.as_ptr(), CLOEXEC)?);
+        for (key, value) in options {
+            syscall!(SYS_fsconfig, context.as_raw_fd(), SET_STRING, key.as_ptr(), value.as_ptr(), 0)?;
+        }
+        syscall!(SYS_fsconfig, context.as_raw_fd(), CREATE, 0, 0, 0)?;
+        Ok(adopt(syscall!(SYS_fsmount, context.as_raw_fd(), CLOEXEC, attributes)?))
+    }
+}
+
+/// Changes the options of a mounted filesystem.
+pub(crate) fn reconfigure(mount: BorrowedFd, options: &[(&CStr, &CStr)]) -> Result<()> {
+    const CLOEXEC_AND_EMPTY_PATH: u32 = 1 | 8;
+    const SET_STRING: u32 = 1;
+    const RECONFIGURE: u32 = 7;
+    // SAFETY: every pointer is a C string, and the context is a new descriptor.
+    unsafe {
+        let context = adopt(syscall!(SYS_fspick, mount.as_raw_fd(), c"".as_ptr(), CLOEXEC_AND_EMPTY_PATH)?);
+        for (key, value) in options {
+            syscall!(SYS_fsconfig, context.as_raw_fd(), SET_STRING, key.as_ptr(), value.as_ptr(), 0)?;
+        }
+        syscall!(SYS_fsconfig, context.as_raw_fd(), RECONFIGURE, 0, 0, 0).map(drop)
+    }
+}
+
+fn set_attributes(mount: BorrowedFd, scope: i32, attributes: libc::mount_attr) -> Result<()> {
+    let (flags, size) = (libc::AT_EMPTY_PATH | scope, size_of_val(&attributes));
+    // SAFETY: the kernel reads `size` bytes of `attributes`.
+    unsafe {
+        syscall!(SYS_mount_setattr, mount.as_raw_fd(), c"".as_ptr(), flags, &raw const attributes, size)
+    }
+    .map(drop)
+}
+
+fn setting(attr_set: u64) -> libc::mount_attr {
+    libc::mount_attr { attr_set, attr_clr: 0, propagation: libc::MS_PRIVATE, userns_fd: 0 }
+}
+
+/// Sets `MOUNT_ATTR_*` flags on every mount of a tree, and cuts it off from the host's later mounts.
+pub(crate) fn restrict_tree(tree: BorrowedFd, attributes: u64) -> Result<()> {
+    set_attributes(tree, libc::AT_RECURSIVE, setting(attributes))
+}
+
+/// Makes one mount read-only, leaving those on top of it alone.
+pub(crate) fn seal(mount: BorrowedFd) -> Result<()> {
+    set_attributes(mount, 0, setting(libc::MOUNT_ATTR_RDONLY))
+}
+
+/// Shows the files of a detached mount with their owners translated by a user namespace.
+pub(crate) fn map_owners(mount: BorrowedFd, namespace: BorrowedFd) -> Result<()> {
+    let userns_fd = namespace.as_raw_fd() as u64;
+    set_attributes(mount, 0, libc::mount_attr { userns_fd, ..setting(libc::MOUNT_ATTR_IDMAP) })
+}
+
+pub(crate) fn attach(mount: BorrowedFd, onto: BorrowedFd) -> Result<()> {
+    let flags = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_EMPTY_PATH;
+    let (from, to, none) = (mount.as_raw_fd(), onto.as_raw_fd(), c"".as_ptr());
+    // SAFETY: both paths are C strings.
+    unsafe { syscall!(SYS_move_mount, from, none, to, none, flags) }.map(drop)
+}

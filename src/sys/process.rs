@@ -1,0 +1,187 @@
+//! Processes, credentials and limits.
+//!
+//! Credentials change through raw calls: libc's wrappers would signal every thread that they
+//! remember, and after a raw `clone` those threads do not exist.
+
+use super::{adopt, syscall};
+use nix::Result;
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+/// A user and a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ids {
+    pub(crate) user: u32,
+    pub(crate) group: u32,
+}
+
+/// A child that is killed and reaped when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Child {
+    pub(crate) pid: i32,
+    pub(crate) pidfd: OwnedFd,
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = signal(std::os::fd::AsFd::as_fd(&self.pidfd), libc::SIGKILL);
+        let id = self.pidfd.as_raw_fd();
+        while matches!(wait(libc::P_PIDFD, id, libc::WEXITED), Err(Errno::EINTR)) {}
+    }
+}
+
+/// Runs `body` in a new process, with every signal blocked, and exits with its result.
+///
+/// The child ends without a signal to its parent, so a host program's SIGCHLD handling never sees it.
+///
+/// # Safety
+/// Other threads may hold locks at this moment, so `body` must not allocate, lock or panic.
+pub(crate) unsafe fn spawn(namespaces: CloneFlags, body: impl FnOnce() -> i32) -> Result<Child> {
+    let blocked_before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let mut pidfd: libc::c_int = -1;
+    let flags = namespaces.bits() | libc::CLONE_PIDFD;
+    // SAFETY: without CLONE_VM this is a fork. The third argument receives the pidfd everywhere.
+    let result = unsafe { syscall!(SYS_clone, flags, 0, &raw mut pidfd, 0, 0) };
+    if result == Ok(0) {
+        exit(body());
+    }
+    let _ = blocked_before.thread_set_mask();
+    // SAFETY: on success the kernel stored a new descriptor.
+    result.map(|pid| Child { pid: pid as i32, pidfd: unsafe { adopt(pidfd.into()) } })
+}
+
+/// `fork` without libc's handlers. `None` in the child.
+///
+/// # Safety
+/// As for [`spawn`], for all that the child goes on to do.
+pub(crate) unsafe fn fork() -> Result<Option<i32>> {
+    // SAFETY: a plain fork; the rest is the caller's promise.
+    let pid = unsafe { syscall!(SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) }?;
+    Ok((pid != 0).then_some(pid as i32))
+}
+
+pub(crate) fn exit(code: i32) -> ! {
+    // SAFETY: ends the process without running anything.
+    unsafe { libc::_exit(code) }
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Exited(i32),
+    Signalled(i32),
+}
+
+/// `waitid` for children of any kind. `None` if WNOHANG found nobody.
+pub(crate) fn wait(kind: libc::idtype_t, id: i32, options: i32) -> Result<Option<(i32, Ending)>> {
+    // SAFETY: zeroes are a valid siginfo_t, and waitid fills the fields that are read.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        syscall!(SYS_waitid, kind, id, &raw mut info, options | libc::__WALL, 0)?;
+        let ending = if info.si_code == libc::CLD_EXITED { Ending::Exited } else { Ending::Signalled };
+        Ok((info.si_pid() != 0).then(|| (info.si_pid(), ending(info.si_status()))))
+    }
+}
+
+pub(crate) fn pidfd_open(pid: i32) -> Result<OwnedFd> {
+    // SAFETY: the result is a new descriptor.
+    unsafe { Ok(adopt(syscall!(SYS_pidfd_open, pid, 0)?)) }
+}
+
+/// Signals the process behind a pidfd or an open /proc/PID, which a reused number cannot mislead.
+pub(crate) fn signal(process: BorrowedFd, signal: i32) -> Result<()> {
+    // SAFETY: no memory is passed.
+    unsafe { syscall!(SYS_pidfd_send_signal, process.as_raw_fd(), signal, 0, 0) }.map(drop)
+}
+
+pub(crate) fn share_memory(first: i32, second: i32) -> Result<bool> {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: no memory is passed.
+    unsafe { syscall!(SYS_kcmp, first, second, KCMP_VM, 0, 0) }.map(|order| order == 0)
+}
+
+pub(crate) fn drop_supplementary_groups() -> Result<()> {
+    // SAFETY: an empty list.
+    unsafe { syscall!(SYS_setgroups, 0, 0) }.map(drop)
+}
+
+pub(crate) fn become_user(Ids { user, group }: Ids) -> Result<()> {
+    // SAFETY: no memory is passed.
+    unsafe {
+        syscall!(SYS_setresgid, group, group, group)?;
+        syscall!(SYS_setresuid, user, user, user).map(drop)
+    }
+}
+
+/// Runs `action` with this thread creating and opening files as `ids`.
+pub(crate) fn with_file_ids<T>(ids: Ids, action: impl FnOnce() -> T) -> T {
+    use nix::sys::prctl::{get_dumpable, set_dumpable};
+    use nix::unistd::{setfsgid, setfsuid};
+    let dumpable = get_dumpable();
+    let (group, user) = (setfsgid(ids.group.into()), setfsuid(ids.user.into()));
+    let result = action();
+    setfsuid(user);
+    setfsgid(group);
+    // A change of credentials clears the flag for the whole process.
+    if dumpable == Ok(true) {
+        let _ = set_dumpable(true);
+    }
+    result
+}
+
+/// Empties every capability set. Only a holder of CAP_SETPCAP can, or needs to, empty the bounding set.
+pub(crate) fn drop_capabilities() -> Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    for capability in 0.. {
+        // SAFETY: no memory is passed.
+        match unsafe { syscall!(SYS_prctl, libc::PR_CAPBSET_DROP, capability, 0, 0, 0) } {
+            Ok(_) => {}
+            Err(Errno::EINVAL | Errno::EPERM) => break,
+            Err(errno) => return Err(errno),
+        }
+    }
+    let (header, nothing) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: a version 3 header takes two triples of sets.
+    unsafe { syscall!(SYS_capset, header.as_ptr(), nothing.as_ptr()) }.map(drop)
+}
+
+/// Swaps the caller's session keyring for an empty one.
+pub(crate) fn leave_session_keyring() -> Result<()> {
+    // SAFETY: a null name asks for an anonymous keyring.
+    match unsafe { syscall!(SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0) } {
+        Ok(_) | Err(Errno::ENOSYS) => Ok(()),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// While this lives, the scheduler prefers this thread's short bursts to busy processes' long ones.
+pub(crate) struct ShortSlices(libc::sched_attr);
+
+impl ShortSlices {
+    /// Linux before 6.12 ignores the request.
+    pub(crate) fn request() -> Option<Self> {
+        const SHORTEST_SLICE_NS: u64 = 100_000;
+        // SAFETY: zeroes are a valid sched_attr, and the kernel writes at most its size.
+        let before = unsafe {
+            let mut attributes: libc::sched_attr = std::mem::zeroed();
+            syscall!(SYS_sched_getattr, 0, &raw mut attributes, size_of_val(&attributes), 0).ok()?;
+            attributes
+        };
+        let is_ordinary = before.sched_policy == libc::SCHED_OTHER as u32;
+        let short = libc::sched_attr { sched_runtime: SHORTEST_SLICE_NS, ..before };
+        (is_ordinary && Self::apply(&short).is_ok()).then(|| Self(before))
+    }
+
+    fn apply(attributes: &libc::sched_attr) -> Result<libc::c_long> {
+        // SAFETY: the kernel reads the size that sched_getattr stored in the structure.
+        unsafe { syscall!(SYS_sched_setattr, 0, std::ptr::from_ref(attributes), 0) }
+    }
+}
+
+impl Drop for ShortSlices {
+    fn drop(&mut self) {
+        let _ = Self::apply(&self.0);
+    }
+}

@@ -1,0 +1,73 @@
+//! Installing a filter, and answering the calls that it hands over.
+
+use super::{adopt, syscall};
+use nix::Result;
+use nix::errno::Errno;
+use seccompiler::sock_filter;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+/// Installs `program` on this thread and returns its listener.
+pub(crate) fn install(program: &[sock_filter]) -> Result<OwnedFd> {
+    let filter = program.as_ptr().cast::<libc::sock_filter>().cast_mut();
+    let program = libc::sock_fprog { len: program.len() as u16, filter };
+    let install = |flags: libc::c_ulong| {
+        let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+        // SAFETY: seccompiler's instruction has the kernel's layout, and the kernel only reads it.
+        unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) }
+    };
+    // From Linux 5.19, a signal cannot interrupt a call that the supervisor has begun to answer.
+    let listener = match install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+        Err(Errno::EINVAL) => install(0),
+        result => result,
+    }?;
+    // SAFETY: a new descriptor.
+    Ok(unsafe { adopt(listener) })
+}
+
+/// Asks the kernel (6.6 and later) to switch straight between a waiting call and the supervisor.
+pub(crate) fn prefer_direct_switches(listener: BorrowedFd) {
+    const SYNC_WAKE_UP: u64 = 1;
+    // SAFETY: the flags are passed by value.
+    let _ = unsafe {
+        syscall!(SYS_ioctl, listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP)
+    };
+}
+
+/// The next waiting call. ENOENT means that its thread was interrupted or has died.
+pub(crate) fn receive(listener: BorrowedFd) -> Result<libc::seccomp_notif> {
+    // SAFETY: the kernel demands a zeroed structure, and fills it.
+    unsafe {
+        let mut waiting: libc::seccomp_notif = std::mem::zeroed();
+        syscall!(SYS_ioctl, listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut waiting)?;
+        Ok(waiting)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Answer {
+    Fail(i32),
+    Return(i64),
+    /// Execute the call. Safe only if the decision rests on registers alone.
+    Continue,
+}
+
+pub(crate) fn answer(listener: BorrowedFd, id: u64, answer: Answer) -> Result<()> {
+    let (val, error, flags) = match answer {
+        Answer::Fail(errno) => (0, -errno, 0),
+        Answer::Return(value) => (value, 0, 0),
+        Answer::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+    };
+    let response = libc::seccomp_notif_resp { id, val, error, flags };
+    // SAFETY: the kernel reads one response.
+    unsafe { syscall!(SYS_ioctl, listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) }
+        .map(drop)
+}
+
+/// Gives the waiting thread a copy of `file`, and returns its number there.
+pub(crate) fn give_descriptor(listener: BorrowedFd, id: u64, file: BorrowedFd, cloexec: bool) -> Result<i64> {
+    let newfd_flags = if cloexec { libc::O_CLOEXEC as u32 } else { 0 };
+    let gift =
+        libc::seccomp_notif_addfd { id, flags: 0, srcfd: file.as_raw_fd() as u32, newfd: 0, newfd_flags };
+    // SAFETY: the kernel reads one request.
+    unsafe { syscall!(SYS_ioctl, listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const gift) }
+}

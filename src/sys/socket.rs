@@ -1,0 +1,71 @@
+//! Messages with descriptors, and the loopback interface.
+
+use super::{adopt, syscall};
+use nix::Result;
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+/// A control message with room for one descriptor.
+#[repr(C)]
+struct OneDescriptor {
+    header: libc::cmsghdr,
+    descriptor: libc::c_int,
+}
+
+const ONE_DESCRIPTOR_LENGTH: usize = size_of::<libc::cmsghdr>() + size_of::<libc::c_int>();
+
+/// Sends one message. `key` goes into the two registers that `sendmsg` does not read.
+pub(crate) fn send(
+    socket: BorrowedFd,
+    bytes: &[u8],
+    attached: Option<BorrowedFd>,
+    key: [u64; 2],
+) -> Result<()> {
+    let mut data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    // SAFETY: zeroes are valid for both structures, and all that they point to outlives the call.
+    unsafe {
+        let (mut message, mut control): (libc::msghdr, OneDescriptor) = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
+        if let Some(attached) = attached {
+            control.header.cmsg_len = ONE_DESCRIPTOR_LENGTH as _;
+            (control.header.cmsg_level, control.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+            control.descriptor = attached.as_raw_fd();
+            message.msg_control = (&raw mut control).cast();
+            message.msg_controllen = size_of::<OneDescriptor>() as _;
+        }
+        let flags = libc::MSG_NOSIGNAL;
+        syscall!(SYS_sendmsg, socket.as_raw_fd(), &raw const message, flags, 0, key[0], key[1]).map(drop)
+    }
+}
+
+/// Receives one message without waiting: its length (0 once the peer is gone) and its descriptor.
+pub(crate) fn receive(socket: BorrowedFd, bytes: &mut [u8]) -> Result<(usize, Option<OwnedFd>)> {
+    let mut data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    // SAFETY: zeroes are valid for both structures, the kernel keeps within the lengths given, and
+    // a descriptor that it delivers is new.
+    unsafe {
+        let (mut message, mut control): (libc::msghdr, OneDescriptor) = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
+        message.msg_control = (&raw mut control).cast();
+        message.msg_controllen = ONE_DESCRIPTOR_LENGTH as _;
+        let flags = libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT;
+        let length = syscall!(SYS_recvmsg, socket.as_raw_fd(), &raw mut message, flags)?;
+        if message.msg_flags & libc::MSG_CTRUNC != 0 {
+            return Err(Errno::EMFILE);
+        }
+        let has_descriptor = message.msg_controllen != 0 && control.header.cmsg_type == libc::SCM_RIGHTS;
+        Ok((length as usize, has_descriptor.then(|| adopt(control.descriptor.into()))))
+    }
+}
+
+pub(crate) fn bring_loopback_up() -> Result<()> {
+    let socket = socket(AddressFamily::Unix, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    // SAFETY: zeroes are a valid ifreq, which is what SIOCSIFFLAGS reads.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        (request.ifr_name[0], request.ifr_name[1]) = (b'l' as _, b'o' as _);
+        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as _;
+        syscall!(SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request).map(drop)
+    }
+}
