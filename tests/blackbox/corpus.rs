@@ -1,0 +1,77 @@
+//! Public programs that exit 0 outside a sandbox must do so inside. QHARDEN_TEST_DATA names their folder.
+
+use crate::fixture::Fixture;
+use serde_json::Value;
+
+crate::cases![
+    humaneval: "$QHARDEN_TEST_DATA",
+    bigcodebench: "$QHARDEN_TEST_DATA" "/usr/lib/python3/dist-packages/numpy",
+    javascript: "$QHARDEN_TEST_DATA" "/usr/bin/node",
+    cpp: "$QHARDEN_TEST_DATA" "/usr/bin/c++",
+    java: "$QHARDEN_TEST_DATA" "/usr/bin/javac",
+    runtime_features: "$QHARDEN_TEST_DATA" "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
+    cpython_test_suite: "$QHARDEN_TEST_DATA" "/usr/lib/python3.11/test/test_re.py",
+];
+
+fn read(name: &str) -> String {
+    let folder = std::env::var("QHARDEN_TEST_DATA").unwrap();
+    std::fs::read_to_string(format!("{folder}/corpus/{name}")).unwrap()
+}
+
+/// A refusal in a passing program would turn a wrong answer into `denied`, so none may be reported.
+fn all_pass(f: &Fixture, name: &str) {
+    let tasks: Vec<Value> = read(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(!tasks.is_empty());
+    let failure = |task: &Value| {
+        let file = match task["language"].as_str().unwrap() {
+            "python" => "main.py",
+            "javascript" => "main.js",
+            "bash" => "main.sh",
+            "c" => "main.c",
+            "cpp" => "main.cpp",
+            "java" => "Main.java",
+            other => panic!("no file name for {other}"),
+        };
+        let ran = f.script(&[], file, task["code"].as_str().unwrap());
+        let denials = &ran.report["denials"];
+        let is_clean = ran.report["status"] == "ok" && denials.as_array().unwrap().is_empty();
+        (!is_clean).then(|| format!("{}: {denials} {}", task["id"], ran.stderr))
+    };
+    let failures: Vec<String> = tasks.iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{} of {}:\n{}", failures.len(), tasks.len(), failures.join("\n"));
+}
+
+fn humaneval(f: &Fixture) {
+    all_pass(f, "humaneval.jsonl");
+}
+
+fn bigcodebench(f: &Fixture) {
+    all_pass(f, "bigcodebench.jsonl");
+}
+
+fn javascript(f: &Fixture) {
+    all_pass(f, "humanevalx-js.jsonl");
+}
+
+fn cpp(f: &Fixture) {
+    all_pass(f, "humanevalx-cpp.jsonl");
+}
+
+fn java(f: &Fixture) {
+    all_pass(f, "humanevalx-java.jsonl");
+}
+
+fn runtime_features(f: &Fixture) {
+    all_pass(f, "runtime-features.jsonl");
+}
+
+fn cpython_test_suite(f: &Fixture) {
+    let raised = "--wall-time 5m --cpu-time 5m --memory 4GiB --processes 256 --open-files 1024 --file-size 16GiB --disk 1GiB";
+    let failure = |module: &str| {
+        let line = format!("-p python {raised} -- /usr/bin/python3 -I -m test {module}");
+        let ran = f.run(&line.split(' ').collect::<Vec<_>>());
+        (ran.code != Some(0)).then(|| format!("{module}: {}{}", ran.stdout, ran.stderr))
+    };
+    let failures: Vec<String> = read("cpython-modules.txt").split_whitespace().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}

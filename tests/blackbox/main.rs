@@ -1,0 +1,78 @@
+//! Tests of the real binary on the real kernel. Each runs once as root and once as an ordinary user.
+//!
+//! What cannot run on this host is reported as ignored, which the standard harness decides too early.
+
+mod ceilings;
+mod command_line;
+mod corpus;
+mod files;
+mod fixture;
+mod good_code;
+mod isolation;
+mod library;
+mod lifetime;
+mod profiles;
+mod streams;
+mod syscalls;
+
+use fixture::{Fixture, User};
+use libtest_mimic::{Arguments, Trial};
+
+/// A test, and what it needs of the host: a program or file by its path, or `$VARIABLE`.
+pub(crate) struct Case {
+    name: &'static str,
+    needs: &'static [&'static str],
+    body: fn(&Fixture),
+}
+
+/// Lists a module's tests: `cases![plain, with_needs: "/usr/bin/node"]`.
+macro_rules! cases {
+    ($($body:ident $(: $($need:literal)+)?),* $(,)?) => {
+        pub(crate) const CASES: &[crate::Case] = &[$(crate::Case {
+            name: concat!(module_path!(), "::", stringify!($body)),
+            needs: &[$($($need),+)?],
+            body: $body,
+        }),*];
+    };
+}
+pub(crate) use cases;
+
+fn is_met(need: &str) -> bool {
+    match need.strip_prefix('$') {
+        Some(variable) => std::env::var_os(variable).is_some(),
+        None => std::path::Path::new(need).exists(),
+    }
+}
+
+fn main() -> std::process::ExitCode {
+    if library::act_as_host_program() {
+        return std::process::ExitCode::SUCCESS;
+    }
+    let modules = [
+        ceilings::CASES,
+        command_line::CASES,
+        corpus::CASES,
+        files::CASES,
+        good_code::CASES,
+        isolation::CASES,
+        library::CASES,
+        lifetime::CASES,
+        profiles::CASES,
+        streams::CASES,
+        syscalls::CASES,
+    ];
+    let mut trials = Vec::new();
+    for case in modules.into_iter().flatten() {
+        for user in [User::Root, User::Ordinary] {
+            let name = format!("{}::{user:?}", case.name.trim_start_matches("blackbox::")).to_lowercase();
+            let can_run =
+                user.is_available() && case.needs.iter().chain(&[fixture::PYTHON]).all(|need| is_met(need));
+            let run = move || {
+                (case.body)(&Fixture::new(user));
+                Ok(())
+            };
+            trials.push(Trial::test(name, run).with_ignored_flag(!can_run));
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
