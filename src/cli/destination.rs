@@ -4,7 +4,7 @@ use crate::error::{Error, Result, describe};
 use crate::sys;
 use crate::text::quoted;
 use nix::fcntl::{OFlag, open, openat, renameat};
-use nix::sys::stat::Mode;
+use nix::sys::stat::{FileStat, Mode, fstat, stat};
 use nix::unistd::{AccessFlags, UnlinkatFlags, access, unlinkat};
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -69,12 +69,19 @@ fn replace(folder: &OwnedFd, path: &Path, content: &str) -> io::Result<()> {
     let temporary = format!(".qharden-{:016x}", sys::random()?);
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let file = openat(folder, temporary.as_str(), flags, Mode::from_bits_truncate(0o666))?;
-    let moved = sys::fd::write_all(file, content.as_bytes())
+    let moved = sys::fd::write_all(&file, content.as_bytes())
         .and_then(|()| renameat(folder, temporary.as_str(), folder, path.file_name().unwrap_or_default()));
     if moved.is_err() {
         let _ = unlinkat(folder, temporary.as_str(), UnlinkatFlags::NoRemoveDir);
     }
-    Ok(moved?)
+    moved?;
+    let identity = |status: FileStat| (status.st_dev, status.st_ino);
+    if stat(path).map(identity) != fstat(&file).map(identity) {
+        return Err(io::Error::other(
+            "its folder was replaced during the run, so what is there now is not qharden's",
+        ));
+    }
+    Ok(())
 }
 
 fn failed(path: &Path, cause: io::Error) -> Error {

@@ -7,6 +7,7 @@ use super::say;
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{Job, Program};
 use crate::launch::{Outcome, Sandbox};
+use crate::plan::Plan;
 use crate::policy::{Access, Policy, Posture};
 use crate::profile::builtin;
 use crate::report::{Report, Status};
@@ -80,15 +81,34 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
     };
     let policy = loaded.insert(named.map_or_else(|| Policy::load(profile_for(&job, args)?), Ok)?);
     args.overrides.apply(policy)?;
+    if policy.posture != Posture::Hardened
+        && policy.grants.iter().any(|(grant, origin)| origin.is_none() && grant.access == Access::Read)
+    {
+        say(format!("--ro protects nothing in the {} posture", policy.posture.name()));
+    }
 
     let mut sandbox = Sandbox::new(policy)?;
-    // Naming a program on the command line grants that one file, unless the profile speaks of it.
-    if let Some(path) = host_program.filter(|path| path.is_file() && !sandbox.plan().view.shows(path)) {
-        let is_covered = path.canonicalize().is_ok_and(|real| sandbox.plan().view.covering(&real).is_some());
-        policy.grant(&path, if is_covered { Access::Read } else { Access::Execute })?;
-        sandbox = Sandbox::new(policy)?;
+    if let Some(path) = host_program.filter(|path| path.is_file())
+        && let Some(access) = access_for_named_program(&path, sandbox.plan())
+    {
+        sandbox = Sandbox::new(policy.grant(&path, access)?)?;
     }
     Ok((sandbox, job.args(rest).relay_stdio()))
+}
+
+/// Naming a program on the command line grants that one file, unless the profile speaks of it.
+fn access_for_named_program(path: &Path, plan: &Plan) -> Option<Access> {
+    let real = path.canonicalize().ok()?;
+    let is_executable = plan.view.covering(&real).is_some_and(|(_, visible)| visible.executable);
+    let mut from_profile = plan.policy.grants.iter().filter(|(_, origin)| origin.is_some());
+    if !is_executable
+        && !from_profile
+            .any(|(grant, _)| grant.path.canonicalize().is_ok_and(|granted| real.starts_with(granted)))
+    {
+        return Some(Access::Execute);
+    }
+    // The links that lead to it may still be missing.
+    (!plan.view.shows(path)).then_some(Access::Read)
 }
 
 fn is_elf(path: &Path) -> bool {
@@ -135,7 +155,11 @@ fn tell(outcome: &Outcome, sandbox: &Sandbox, job: &Job) {
     // An explicit posture is the user's own choice; a gap in the hardened one is news.
     let weaker = (is_hardened && report.status != Status::Ok && !plan.weaker.is_empty())
         .then(|| format!("weaker on this host: {}", plan.weaker.join("; ")));
-    let lines: Vec<String> = report.message.clone().or(hint).into_iter().chain(weaker).collect();
+    let is_misplaced =
+        report.limit.as_ref().is_some_and(|breach| job.args.iter().any(|arg| *arg == *breach.name.flag()));
+    let misplaced = if is_misplaced { " (options go before the script)" } else { "" };
+    let message = report.message.as_ref().map(|message| format!("{message}{misplaced}"));
+    let lines: Vec<String> = message.or(hint).into_iter().chain(weaker).collect();
     if outcome.stderr_ends_mid_line && !lines.is_empty() {
         super::print_to_stderr("\n");
     }

@@ -90,7 +90,7 @@ impl<'a> Notified<'a> {
                 None
             }
             Response::SharedMapping => {
-                watch.new_shared_mapping(call.args[1]);
+                watch.new_shared_mapping(call.args[1], handles)?;
                 None
             }
         };

@@ -13,6 +13,7 @@ use crate::plan::invocation::Command;
 use crate::policy::limits::Limit;
 use crate::report::{Breach, Evidence, Stop, denials};
 use crate::sys::{self, process::Ending};
+use crate::text::quoted;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sched::CloneFlags;
@@ -61,6 +62,13 @@ impl<'a> Supervisor<'a> {
     pub(super) fn run_step(&mut self, command: &'a Command<'a>) -> Result<Evidence> {
         let watch = Watch::new(self.plan, command.step, &self.handles, self.given)
             .cannot("prepare to measure the program")?;
+        if let Some(name) = watch.writable_set_id_file().filter(|_| self.plan.root.is_some()) {
+            let name = quoted(&*name.to_string_lossy());
+            return Err(Error::input(format!(
+                "a writable grant holds the set-user-ID or set-group-ID file {name}, which the program could \
+                 rewrite; clear the bit, or grant another folder"
+            )));
+        }
         let notified = Notified::new(self.plan, command.step);
         let mut step = Step { command, watch, notified, ending: None, stop: None, swept_at: None };
         self.output.begin_step(command.step.limits[Limit::Output]);

@@ -60,7 +60,10 @@ pub(super) fn for_step(limits: &Limits, setting: &Setting, weaker: &mut Vec<Stri
         capped(Limit::Memory, RLIMIT_AS, u64::MAX),
         capped(Limit::Memory, RLIMIT_DATA, u64::MAX),
     ];
-    let open_files = capped(Limit::OpenFiles, RLIMIT_NOFILE, limits[Limit::OpenFiles] + 1).hard;
+    // Two, because `pipe` gets both of its descriptors or neither.
+    let open_files = capped(Limit::OpenFiles, RLIMIT_NOFILE, limits[Limit::OpenFiles] + 2).hard;
+    // The supervisor holds a descriptor for each process, besides its own.
+    capped(Limit::Processes, RLIMIT_NOFILE, limits[Limit::Processes] + 32);
 
     let fixed = |resource: Resource, soft: u64, hard: u64| {
         let allowed = host.hard_limit(resource);

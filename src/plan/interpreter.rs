@@ -51,10 +51,22 @@ pub(super) fn grants(path: &Path, view: &View, host: &Host) -> Result<Vec<Grant>
     prefixes.extend(in_bin(&route.real).filter(|prefix| prefix.join("lib").is_dir()));
     prefixes.retain(|prefix| !is_runnable(prefix) && !holds_more_than_software(prefix, host));
 
+    let mut prefixes: Vec<PathBuf> = prefixes.into_iter().flat_map(software_in).collect();
+
     if !is_runnable(&route.real) || !view.shows(path) {
         prefixes.push(path.to_owned());
     }
     Ok(prefixes.into_iter().map(|path| Grant { path, access: Access::Execute, if_present: false }).collect())
+}
+
+/// The whole prefix, unless it doubles as a project, as after `python -m venv .`.
+fn software_in(prefix: PathBuf) -> Vec<PathBuf> {
+    if ![".git", ".env"].iter().any(|sign| prefix.join(sign).exists()) {
+        return vec![prefix];
+    }
+    let parts =
+        ["bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "share"].map(|part| prefix.join(part));
+    parts.into_iter().filter(|part| part.exists()).collect()
 }
 
 fn venv_home(venv: &Path) -> Option<PathBuf> {

@@ -110,6 +110,7 @@ impl View {
             }
         }
         view.drop_redundant();
+        view.pin_protected_parents();
         Ok(view)
     }
 
@@ -128,6 +129,18 @@ impl View {
 
     pub(crate) fn writable(&self) -> impl Iterator<Item = &Path> {
         self.visible.iter().filter(|(_, visible)| visible.writable).map(|(path, _)| path.as_path())
+    }
+
+    /// A mount point cannot be renamed. Without this, the program could move a read-only part of a
+    /// writable folder aside, and put a forgery under its path.
+    fn pin_protected_parents(&mut self) {
+        let protected = self.visible.iter().filter(|(_, visible)| !visible.writable);
+        let parents = protected.flat_map(|(path, _)| path.ancestors().skip(1));
+        let in_writable = |parent: &Path| {
+            Some((parent.to_owned(), self.covering(parent).filter(|(_, outer)| outer.writable)?.1.clone()))
+        };
+        let pinned: Vec<_> = parents.filter_map(in_writable).collect();
+        self.visible.extend(pinned);
     }
 
     /// A read grant takes nothing from an executable folder around it, but does protect part of a

@@ -107,8 +107,8 @@ pub(crate) fn for_step(limits: &Limits, writes_to_host: bool) -> Vec<Guard> {
         guard("ftruncate", [("length", oversize())], Oversize { length_index: 1 }),
         guard("fallocate", [("mode", one_of(&[0])), ("length", oversize())], Oversize { length_index: 3 }),
     ];
-    guards
-        .extend(["kill", "tkill", "tgkill"].map(|call| guard(call, [("sig", size_signal())], OwnSizeSignal)));
+    let senders = ["kill", "tkill", "tgkill", "pidfd_send_signal", "rt_sigqueueinfo", "rt_tgsigqueueinfo"];
+    guards.extend(senders.map(|call| guard(call, [("sig", size_signal())], OwnSizeSignal)));
     if writes_to_host {
         let set_id = || ("mode", any_bit((libc::S_ISUID | libc::S_ISGID) as i32));
         let creates = || ("flags", any_bit(libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY)));

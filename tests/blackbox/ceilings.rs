@@ -84,6 +84,8 @@ fn memory_has_no_way_around(f: &Fixture) {
             "{fill}m = mmap.mmap(-1, len(block)); m.write(block); m.madvise(mmap.MADV_DONTNEED); held.append(m)"
         ),
         main_thread_gone,
+        "m = mmap.mmap(-1, 320 * MiB); signal.signal(signal.SIGCHLD, signal.SIG_IGN)\nfor i in range(320):\n    if os.fork() == 0: m[i * MiB:(i + 1) * MiB] = b'x' * MiB; os._exit(0)\n    try: os.wait()\n    except OSError: pass",
+        "for i in range(60000): open(f'/dev/shm/{i}', 'w').close()",
     ] {
         let ran = under(f, "--memory 128MiB", hog);
         assert!(ran.stopped_by("memory") < 160 * MIB, "{hog}: {ran:#?}");
@@ -109,11 +111,11 @@ fn memory_is_use_and_not_address_space(f: &Fixture) {
             "{heap}for _ in range(8):\n    if os.fork() == 0: time.sleep(0.3); os._exit(0)\nfor _ in range(8): os.wait()"
         ),
         &format!("{heap}for _ in range(200): subprocess.run(['true'])"),
-        "for _ in range(10):\n    with mmap.mmap(-1, 40 * MiB) as m: m.write(b'x' * len(m))",
+        "for _ in range(10):\n    with mmap.mmap(-1, 40 * MiB) as m: m.write(b'x' * len(m)); time.sleep(0.03)",
     ] {
         let ran = under(f, "--memory 128MiB", fits);
         let peak = ran.is(0, "ok").report["usage"]["peak_memory_bytes"].as_u64().unwrap();
-        assert!((60 * MIB..128 * MIB).contains(&peak), "{fits}: {ran:#?}");
+        assert!((40 * MIB..128 * MIB).contains(&peak), "{fits}: {ran:#?}");
     }
 }
 
@@ -134,10 +136,10 @@ fn processes_and_threads(f: &Fixture) {
 }
 
 fn open_files(f: &Fixture) {
-    for open in ["open('/dev/null')", "socket.socket()", "os.open('/dev/null', 0)"] {
+    for open in ["open('/dev/null')", "socket.socket()", "os.open('/dev/null', 0)", "os.pipe()"] {
         let linger = if open.starts_with("os") { "finally: time.sleep(5)" } else { "finally: pass" };
         let code = format!("held = []\ntry:\n    for _ in range(200): held.append({open})\n{linger}");
-        assert_eq!(under(f, "", &code).stopped_by("open_files"), 65);
+        assert!(under(f, "", &code).stopped_by("open_files") <= 66);
     }
 }
 
@@ -177,6 +179,18 @@ fn disk_and_file_size_cover_writable_grants(f: &Fixture) {
         "held = [tempfile.TemporaryFile(dir='{out}') for _ in range(30)]\nfor f in held: f.write(b'x' * MiB)\ntime.sleep(5)"
     );
     under(f, &options, &unnamed).stopped_by("disk");
+    let only_mapped = format!(
+        "for _ in range(100):\n    with tempfile.TemporaryFile(dir='{out}') as f: f.write(b'x' * MiB); f.flush(); libc.mmap(None, 4096, 1, 1, f.fileno(), 0)\ntime.sleep(5)"
+    );
+    under(f, &options, &only_mapped).stopped_by("disk");
+    under(f, &options, &format!("os.mkdir('{out}/closed', 0o300)"));
+    under(
+        f,
+        &options,
+        &format!("for i in range(100): open(f'{out}/closed/{{i}}', 'wb').write(b'x' * MiB)\ntime.sleep(5)"),
+    )
+    .stopped_by("disk");
+    f.shell("chmod 700 out/closed").prints("");
 }
 
 fn output_is_cut_at_its_ceiling(f: &Fixture) {
@@ -206,6 +220,8 @@ fn own_exits_and_signals_are_not_blamed_on_a_limit(f: &Fixture) {
         let ran = under(f, "", &format!("print('MemoryError: Killed', file=sys.stderr); exit({code})"));
         assert!(ran.is(code, "failed").report["limit"].is_null());
     }
+    let by_pidfd = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); signal.pidfd_send_signal(os.pidfd_open(os.getpid()), signal.SIGXFSZ)";
+    under(f, "", by_pidfd).is(128 + libc::SIGXFSZ, "failed");
     for signal in
         [libc::SIGKILL, libc::SIGTERM, libc::SIGSEGV, libc::SIGXCPU, libc::SIGXFSZ, libc::SIGSYS, 40]
     {

@@ -73,7 +73,10 @@ fn a_named_program_is_granted_but_not_its_folder(f: &Fixture) {
     f.install("/usr/bin/ls".as_ref(), "ls");
     f.run(&["--", "./ls", &f.path("")]).prints("ls\n");
     f.run(&["ls", &f.path("")]).prints("ls\n");
-    f.run(&["--ro", ".", "--", "./ls"]).is(126, "error").says(&["filesystem.execute"]);
+    f.run(&["--ro", ".", "--", "./ls"]).prints("");
+    f.run(&["-p", &f.profile("filesystem.read = ['.']"), "--", "./ls"])
+        .is(126, "error")
+        .says(&["filesystem.execute"]);
 }
 
 fn what_cannot_be_started_has_its_own_exit_codes(f: &Fixture) {

@@ -67,9 +67,17 @@ fn runtime_features(f: &Fixture) {
 
 fn cpython_test_suite(f: &Fixture) {
     let raised = "--wall-time 5m --cpu-time 5m --memory 4GiB --processes 256 --open-files 1024 --file-size 16GiB --disk 1GiB";
+    let executable_scratch = f.profile("filesystem.execute_scratch = true");
     let failure = |module: &str| {
-        let line = format!("-p python {raised} -- /usr/bin/python3 -I -m test {module}");
-        let ran = f.run(&line.split(' ').collect::<Vec<_>>());
+        let (profile, left_out) = match module {
+            // It maps a file of the scratch folder as executable.
+            "test_mmap" => (executable_scratch.as_str(), ""),
+            // These two demand that the hard limits on file size and CPU time be infinite.
+            "test_resource" => ("python", "-i test_fsize_ismax -i test_setrusage_refcount"),
+            _ => ("python", ""),
+        };
+        let line = format!("-p {profile} {raised} -- /usr/bin/python3 -I -m test {left_out} {module}");
+        let ran = f.run(&line.split_whitespace().collect::<Vec<_>>());
         (ran.code != Some(0)).then(|| format!("{module}: {}{}", ran.stdout, ran.stderr))
     };
     let failures: Vec<String> = read("cpython-modules.txt").split_whitespace().filter_map(failure).collect();

@@ -12,7 +12,7 @@ crate::cases![
     a_writable_grant_works_and_its_sibling_stays_hidden,
     a_read_grant_protects_part_of_a_writable_one,
     a_link_planted_in_a_writable_grant_is_not_followed_by_the_next_run,
-    no_set_id_file_is_left_on_the_host,
+    no_set_id_file_is_made_or_changed_on_the_host,
     only_executable_grants_execute,
     scratch_and_shared_memory_are_private_and_fresh,
     the_systems_secrets_stay_closed_even_to_root: "/etc/shadow",
@@ -108,6 +108,10 @@ fn a_writable_grant_works_and_its_sibling_stays_hidden(f: &Fixture) {
 fn a_read_grant_protects_part_of_a_writable_one(f: &Fixture) {
     let (project, git) = (f.folder("project"), f.path("project/.git"));
     each_is_contained(f, &git, &["--rw", &project, "--ro", &git], "", &CHANGES);
+    let move_aside = attempting(&format!("os.rename('{project}/a', '{project}/b')"));
+    f.python(&["--rw", &project, "--ro", &f.folder("project/a/tests")], &move_aside)
+        .prints("refused EBUSY\n");
+    f.unconfined(&move_aside).prints("done\n");
 }
 
 fn a_link_planted_in_a_writable_grant_is_not_followed_by_the_next_run(f: &Fixture) {
@@ -118,16 +122,22 @@ fn a_link_planted_in_a_writable_grant_is_not_followed_by_the_next_run(f: &Fixtur
         .says(&["leads out of a writable grant"]);
 }
 
-fn no_set_id_file_is_left_on_the_host(f: &Fixture) {
+fn no_set_id_file_is_made_or_changed_on_the_host(f: &Fixture) {
     let out = f.folder("out");
     for attempt in
         ["open(P, 'w'); os.chmod(P, 0o4755)", "os.open(P, os.O_CREAT, 0o2755)", "os.mknod(P, 0o104755)"]
     {
-        let code = format!("P = '{out}/' + str(time.time_ns()) + os.uname().nodename\n{attempt}");
-        let inside = f.contains(&["--rw", &out], &code);
-        assert!(inside.report["denials"][0]["fix"].as_str().unwrap().contains("set-user-ID"));
+        let code = attempting(&format!("P = '{out}/file'\n{attempt}"));
+        f.unconfined(&code).prints("done\n");
+        f.python(&["--rw", &out], "").is(125, "error").says(&["set-group-ID file `file`"]);
+        fs::remove_file(f.path("out/file")).unwrap();
+        let inside = f.python(&["--rw", &out], &code);
+        assert!(
+            inside.prints("refused EPERM\n").report["denials"][0]["fix"].to_string().contains("set-user-ID")
+        );
+        assert!(state(&out).iter().all(|(_, _, mode, _)| mode & 0o6000 == 0));
+        let _ = fs::remove_file(f.path("out/file"));
     }
-    assert!(state(&out).iter().all(|(name, _, mode, _)| !name.ends_with("sandbox") || mode & 0o6000 == 0));
 }
 
 fn only_executable_grants_execute(f: &Fixture) {
@@ -169,5 +179,13 @@ fn the_report_cannot_be_redirected_by_the_program(f: &Fixture) {
     let code = format!("import os; os.symlink('{victim}', '{out}/report.json'); exit(3)");
     assert_eq!(f.python(&["--rw", &out, "--report", "out/report.json"], &code).code, Some(3));
     assert_eq!(fs::read_to_string(victim).unwrap(), "intact");
+    f.folder("out/inner");
+    let swap = format!(
+        "import os; os.chdir('{out}'); os.rename('inner', 'old'); os.mkdir('inner'); open('inner/r', 'w')"
+    );
+    assert_eq!(
+        f.python(&["--rw", &out, "--report", "out/inner/r"], &swap).says(&["was replaced"]).code,
+        Some(125)
+    );
     assert!(fs::read_to_string(f.path("out/report.json")).unwrap().contains("\"exit_code\":3"));
 }

@@ -135,4 +135,9 @@ fn an_interpreter_in_the_homes_bin_does_not_open_the_home(f: &Fixture) {
     let ran =
         f.script(&["--interpreter", interpreter.to_str().unwrap()], "list.sh", &format!("ls {}", f.path("")));
     is_clean(&ran, "bin\n");
+
+    f.file("project/.env", "secret");
+    f.shell("mkdir project/bin project/lib; cp bin/bash project/bin").prints("");
+    let list = format!("ls -A {}", f.path("project"));
+    is_clean(&f.script(&["--interpreter", "project/bin/bash"], "list.sh", &list), "bin\nlib\n");
 }

@@ -5,7 +5,7 @@ use super::tree::{Process, Tree};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::AtFlags;
-use nix::sys::stat::{FileStat, fstatat};
+use nix::sys::stat::{FileStat, fstatat, makedev};
 use std::collections::HashMap;
 
 /// A file's device and inode.
@@ -44,6 +44,32 @@ impl<'a> Descriptors<'a> {
 
     pub(super) fn total(&self) -> u64 {
         self.counts.iter().sum()
+    }
+
+    /// Whether a deleted file on such a device may be kept alive where no descriptor shows it.
+    pub(super) fn hide_files_on(&mut self, is_watched: impl Fn(u64) -> bool) -> Result<bool> {
+        let tree = self.tree;
+        let inspected = self.inspect()?;
+        let file_of = |line: &str| {
+            let mut fields = line.strip_suffix(" (deleted)")?.split_whitespace().skip(3);
+            let (major, minor) = fields.next()?.split_once(':')?;
+            let [major, minor] = [major, minor].map(|part| u64::from_str_radix(part, 16).ok());
+            Some((makedev(major?, minor?), fields.next()?.parse().ok()?))
+        };
+        for process in &tree.processes {
+            let maps = match process.read("maps") {
+                Err(Errno::EACCES) => return Ok(true),
+                maps => maps?,
+            };
+            if maps
+                .lines()
+                .filter_map(file_of)
+                .any(|id| is_watched(id.0) && !inspected.files.contains_key(&id))
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub(super) fn inspect(&mut self) -> Result<&Inspected> {

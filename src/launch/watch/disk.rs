@@ -31,10 +31,11 @@ pub(super) struct Disk {
     grants: Vec<OwnedFd>,
     /// The bytes and files in a private scratch folder when the step began.
     pub(super) scratch_before: (u64, u64),
-    host_before: Tally,
+    pub(super) host_before: Tally,
     /// The bytes in use on each host filesystem when the step began.
     filesystems_before: BTreeMap<u64, u64>,
     host_growth: u64,
+    is_partly_hidden: bool,
     host_walk: Paced,
     private_walk: Paced,
     last_total: u64,
@@ -87,6 +88,7 @@ impl Disk {
             host_before: Tally::default(),
             filesystems_before: BTreeMap::new(),
             host_growth: 0,
+            is_partly_hidden: false,
             host_walk: Paced::default(),
             private_walk: Paced::default(),
             last_total: 0,
@@ -140,16 +142,20 @@ impl Disk {
         if has_host_roots {
             oversize.extend(self.walk_host(handles, is_last)?);
         }
-        let mut unnamed = 0;
+        let on_host = self.filesystems(handles)?;
+        let (mut unnamed, mut is_partly_hidden) = (0, self.is_partly_hidden);
         if let Some(descriptors) = descriptors.filter(|_| may_be_oversize || has_host_roots) {
-            let on_host = self.filesystems(handles)?;
             for status in descriptors.inspect()?.unnamed_files() {
                 oversize.extend(Some(status.st_size as u64).filter(|length| *length > self.file_size));
                 unnamed += if on_host.contains_key(&status.st_dev) { walk::cost(status) } else { 0 };
             }
+            if private + self.filesystem_growth(&on_host) > self.disk {
+                is_partly_hidden |= descriptors.hide_files_on(|device| on_host.contains_key(&device))?;
+            }
         }
+        let unseen = if is_partly_hidden { self.filesystem_growth(&on_host) } else { 0 };
 
-        let total = private + self.host_growth + unnamed;
+        let total = private + unseen.max(self.host_growth + unnamed);
         self.is_growing = total > std::mem::replace(&mut self.last_total, total);
         let is_new =
             |length: &u64| *length <= self.longest_possible && !self.host_before.oversize.contains(length);
@@ -159,7 +165,7 @@ impl Disk {
             }
             None if total > self.disk => {
                 // Others can write to a granted folder too.
-                let certain = self.grants.is_empty() || private + unnamed > self.disk;
+                let certain = (self.grants.is_empty() && !is_partly_hidden) || private + unnamed > self.disk;
                 Some(Breach { name: Limit::Disk, ceiling: self.disk, observed: total, certain })
             }
             None => None,
@@ -186,16 +192,15 @@ impl Disk {
             return Ok(BTreeSet::new());
         };
         self.host_growth = tally.bytes.saturating_sub(self.host_before.bytes);
-        let now = self.filesystems(handles)?;
-        for (device, used) in &now {
-            self.filesystems_before.entry(*device).or_insert(*used);
-        }
-        // What the program hides from the walk is charged by the growth of the whole filesystem.
-        if tally.unseen > self.host_before.unseen {
-            let growth =
-                now.iter().map(|(device, used)| used.saturating_sub(self.filesystems_before[device]));
-            self.host_growth = self.host_growth.max(growth.sum());
-        }
+        self.is_partly_hidden = tally.unseen > 0;
         Ok(tally.oversize)
+    }
+
+    /// The growth of the whole filesystems, which stands in for whatever the program hides from a walk.
+    fn filesystem_growth(&mut self, now: &BTreeMap<u64, u64>) -> u64 {
+        let growth = |(device, used): (&u64, &u64)| {
+            used.saturating_sub(*self.filesystems_before.entry(*device).or_insert(*used))
+        };
+        now.iter().map(growth).sum()
     }
 }

@@ -54,8 +54,7 @@ pub(super) struct Memory {
     pub(super) most_cached: u64,
     /// The latest upper bound.
     pub(super) at_most: u64,
-    private: u64,
-    mappings: Mappings,
+    pub(super) mappings: Mappings,
     /// The last close measure of private memory, and the fault count then.
     calibration: Option<(u64, u64)>,
     next_look_at_peak: u64,
@@ -64,10 +63,6 @@ pub(super) struct Memory {
 impl Memory {
     pub(super) fn new(ceiling: u64, has_own_network: bool) -> Self {
         Self { ceiling, has_own_network, ..Self::default() }
-    }
-
-    pub(super) fn note_shared_mapping(&mut self, length: u64, tree: &Tree) {
-        self.mappings.request(length, tree.faults, self.private);
     }
 
     /// Returns a reading only if it is above the ceiling.
@@ -91,13 +86,14 @@ impl Memory {
         // After a fork, several processes show the same pages. But every new page takes a fault.
         let since = |(private, faults): (u64, u64)| private + (tree.faults - faults) * sys::page_size();
         let by_faults = self.calibration.map_or(u64::MAX, since).max(largest(|resident| resident.private));
-        self.private = sum(|resident| resident.private).min(by_faults);
+        let private = sum(|resident| resident.private).min(by_faults);
+        self.mappings.private = private;
         let resident_shared = sum(|resident| resident.shared);
         let mapped = match handles.shared_memory {
-            Some(_) => self.mappings.at_most(tree.faults, self.private, resident_shared),
+            Some(_) => self.mappings.at_most(resident_shared, tree, handles)?,
             None => resident_shared.max(memfds(descriptors, handles)?),
         };
-        let in_use = counted + self.private + mapped;
+        let in_use = counted + private + mapped;
         self.at_most = in_use + sockets + descriptors.total().saturating_sub(STDIO_PIPES) * PIPE_CAPACITY;
 
         let began = sys::now();
@@ -106,10 +102,10 @@ impl Memory {
             return Ok(None);
         }
         let (private, shared) = proportional(&residents)?;
-        self.private = private;
+
         let mapped = match handles.shared_memory {
             Some(_) if mapped == 0 => 0,
-            Some(_) => self.mappings.at_most(tree.faults, private, shared).min(self.mappings.capacity(tree)?),
+            Some(_) => self.mappings.at_most(shared, tree, handles)?.min(self.mappings.capacity(tree)?),
             None => shared.max(memfds(descriptors, handles)?),
         };
         let in_use = counted + private + mapped;

@@ -20,6 +20,7 @@ use disk::Disk;
 use memory::Memory;
 use nix::Result;
 use nix::sched::CloneFlags;
+use std::ffi::CStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::LazyLock;
 use tree::Tree;
@@ -184,7 +185,9 @@ impl Watch {
 
     /// Counts a thread that is about to start.
     pub(super) fn new_thread(&mut self) -> Result<Option<Breach>> {
-        if self.tasks >= self.limits[Limit::Processes] {
+        // A sample can miss threads that were let through and have yet to start.
+ const IN_FLIGHT: u64 = 4;
+ if self.tasks + IN_FLIGHT >= self.limits[Limit::Processes] {
             self.tree.scan()?;
             self.tasks = self.tree.tasks();
         }
@@ -192,8 +195,13 @@ impl Watch {
         Ok(self.over(Limit::Processes, self.tasks))
     }
 
-    pub(super) fn new_shared_mapping(&mut self, length: u64) {
-        self.memory.note_shared_mapping(length, &self.tree);
+    pub(super) fn new_shared_mapping(&mut self, length: u64, handles: &Handles) -> Result<()> {
+        self.memory.mappings.request(length, &self.tree, handles)
+    }
+
+    /// A set-id file keeps its bit when it is changed through a mapping.
+    pub(super) fn writable_set_id_file(&self) -> Option<&CStr> {
+        self.disk.host_before.set_id_file.as_deref()
     }
 
     /// How often the run's network namespace has had no route for a connection or a packet.

@@ -3,14 +3,16 @@
 use super::tree::Tree;
 use super::{Handles, proc};
 use crate::child::scratch;
+use crate::plan::backstops::SMALLEST_FILE;
 use crate::sys;
 use nix::Result;
 use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
 use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::LazyLock;
 
-/// The kernel's bookkeeping for one file, System V object, message or semaphore.
+/// The kernel's bookkeeping for one System V object, message or semaphore.
 const OBJECT_BYTES: u64 = 1024;
 const ITEM_BYTES: u64 = 64;
 
@@ -18,8 +20,7 @@ const ITEM_BYTES: u64 = 64;
 pub(super) fn counted(handles: &Handles) -> Result<u64> {
     let in_folder = handles.shared_memory.as_ref().map(|folder| scratch::usage(folder.as_fd()));
     let (bytes, files) = in_folder.transpose()?.unwrap_or_default();
-    Ok(bytes
-        + files * OBJECT_BYTES
+    Ok(bytes.max(files * SMALLEST_FILE)
         + sum_table(&handles.sysv_memory, &[("rss", 1), ("swap", 1)])?
         + sum_table(&handles.sysv_queues, &[("cbytes", 1), ("qnum", ITEM_BYTES)])?
         + sum_table(&handles.sysv_semaphores, &[("nsems", ITEM_BYTES)])?)
@@ -53,34 +54,60 @@ pub(super) fn socket_buffers(tree: &Tree) -> Result<u64> {
 }
 
 /// Shared anonymous mappings. Their pages stay allocated when no process has them resident, and
-/// the kernel does not tell how many there are. Two things bound them: the sizes that were asked
-/// for, and the page faults that private memory does not explain.
+/// the kernel does not tell how many there are. Three things bound them: the sizes that were asked
+/// for, the growth of all shared memory on the host, and the page faults that private memory does
+/// not explain.
 #[derive(Default)]
 pub(super) struct Mappings {
     /// How often each size was asked for.
     requests: BTreeMap<u64, usize>,
     total: u64,
-    faults_before: u64,
-    private_before: u64,
+    /// The lowest [`unaccounted`] since the first request.
+    low_water: Option<u64>,
+    /// [`Mappings::unexplained`] at the first request.
+    unexplained_before: i64,
+    /// Each page takes a fault, but a child that nobody waits for takes its count with it.
+    has_had_children: bool,
+    pub(super) private: u64,
+}
+
+/// The host's shared memory, less what the run's own folders and objects explain.
+fn unaccounted(handles: &Handles) -> Result<u64> {
+    let all = proc::bytes(&proc::read(AT_FDCWD, "/proc/meminfo")?.ok_or(Errno::ENOENT)?, "Shmem:");
+    let scratch = handles.scratch.as_ref().map(|folder| scratch::usage(folder.as_fd())).transpose()?;
+    Ok(all.saturating_sub(counted(handles)? + scratch.unwrap_or_default().0))
 }
 
 impl Mappings {
-    pub(super) fn request(&mut self, length: u64, faults: u64, private: u64) {
+    /// The pages faulted in so far that private memory does not hold.
+    fn unexplained(&self, tree: &Tree) -> i64 {
+        (tree.faults * sys::page_size()) as i64 - self.private as i64
+    }
+
+    pub(super) fn request(&mut self, length: u64, tree: &Tree, handles: &Handles) -> Result<()> {
         const MOST_SIZES: usize = 1024;
-        if self.requests.is_empty() {
-            (self.faults_before, self.private_before) = (faults, private);
+        if self.low_water.is_none() {
+            self.low_water = Some(unaccounted(handles)?);
+            self.unexplained_before = self.unexplained(tree);
         }
         let length = length.min(1 << 48).next_multiple_of(sys::page_size());
         let length = if self.requests.len() < MOST_SIZES { length } else { length.next_power_of_two() };
         *self.requests.entry(length).or_default() += 1;
         self.total = self.total.saturating_add(length);
+        Ok(())
     }
 
     /// A cheap upper bound.
-    pub(super) fn at_most(&self, faults: u64, private: u64, resident: u64) -> u64 {
-        let touched = (faults - self.faults_before) * sys::page_size();
-        let unexplained = touched.saturating_sub(private.saturating_sub(self.private_before));
-        self.total.min(unexplained.max(resident))
+    pub(super) fn at_most(&mut self, resident: u64, tree: &Tree, handles: &Handles) -> Result<u64> {
+        let by_faults = (self.unexplained(tree) - self.unexplained_before).max(0) as u64;
+        let Some(low_water) = &mut self.low_water else {
+            return Ok(0);
+        };
+        let now = unaccounted(handles)?;
+        *low_water = now.min(*low_water);
+        self.has_had_children |= tree.processes.len() > 1;
+        let touched = (now - *low_water).min(if self.has_had_children { u64::MAX } else { by_faults });
+        Ok(self.total.min(resident.max(touched)))
     }
 
     /// The most that the mappings which still exist can hold.

@@ -6,6 +6,7 @@ use crate::sys::fd::read_names;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{FileStat, Mode, fstat, fstatat};
+use nix::unistd::{AccessFlags, faccessat, geteuid};
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,8 +18,9 @@ pub(super) struct Tally {
     pub(super) bytes: u64,
     /// The lengths of files above the `file_size` ceiling.
     pub(super) oversize: BTreeSet<u64>,
-    /// Folders that were too deep or could not be read.
+    /// Folders that the program could fill but that were too deep or could not be read.
     pub(super) unseen: u64,
+    pub(super) set_id_file: Option<CString>,
 }
 
 pub(super) struct Walk {
@@ -41,7 +43,7 @@ impl Walk {
         let mut walk =
             Self { tally: Tally::default(), file_size, seen: HashSet::new(), stack: Vec::new(), deepest: 0 };
         for root in roots {
-            if fstat(root).is_ok_and(|status| walk.count(&status)) {
+            if fstat(root).is_ok_and(|status| walk.count(&status, c".")) {
                 walk.descend(open_folder(root, c"."));
             }
         }
@@ -62,8 +64,10 @@ impl Walk {
             };
             match fstatat(&*folder, name.as_c_str(), AtFlags::AT_SYMLINK_NOFOLLOW) {
                 Ok(status) => {
-                    let inner = is_kind(&status, libc::S_IFDIR).then(|| open_folder(folder.as_fd(), &name));
-                    if let (true, Some(inner)) = (self.count(&status), inner) {
+                    let is_worth_entering =
+                        is_kind(&status, libc::S_IFDIR) && !is_sealed(folder, &name, &status);
+                    let inner = is_worth_entering.then(|| open_folder(folder.as_fd(), &name));
+                    if let (true, Some(inner)) = (self.count(&status, &name), inner) {
                         self.descend(if self.stack.len() < self.deepest { inner } else { Err(Errno::ELOOP) });
                     }
                 }
@@ -80,11 +84,14 @@ impl Walk {
     }
 
     /// True for a folder that is new to this walk.
-    fn count(&mut self, status: &FileStat) -> bool {
+    fn count(&mut self, status: &FileStat, name: &CStr) -> bool {
         if !self.seen.insert(id_of(status)) {
             return false;
         }
         self.tally.bytes += cost(status);
+        if is_kind(status, libc::S_IFREG) && status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
+            self.tally.set_id_file = Some(name.to_owned());
+        }
         if is_kind(status, libc::S_IFREG) && status.st_size as u64 > self.file_size {
             self.tally.oversize.insert(status.st_size as u64);
         }
@@ -103,4 +110,10 @@ impl Walk {
 fn open_folder(parent: BorrowedFd, name: &CStr) -> nix::Result<OwnedFd> {
     let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
     openat(parent, name, flags, Mode::empty())
+}
+
+/// Another user's folder that is closed to the caller, such as lost+found, is closed to the program too.
+fn is_sealed(parent: &OwnedFd, name: &CStr, status: &FileStat) -> bool {
+    status.st_uid != geteuid().as_raw()
+        && faccessat(parent, name, AccessFlags::X_OK, AtFlags::empty()).is_err()
 }
