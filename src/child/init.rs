@@ -2,9 +2,9 @@
 
 use super::message::{During, Failure, Handle, Message, Order, Stage};
 use super::scratch::{self, Scratch};
-use super::{Prepared, Setup, payload, root, sweep};
+use super::{Prepared, Setup, network, payload, root, sweep};
 use crate::plan::{HOST_NAME, INNER_USER};
-use crate::sys::process::{self, Ending};
+use crate::sys::process::{self, Ending, Stack};
 use crate::sys::{self, syscall};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -54,15 +54,14 @@ fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd
     if plan.has(CloneFlags::CLONE_NEWUTS) {
         nix::unistd::sethostname(HOST_NAME).during(Stage::HostName)?;
     }
-    if plan.has(CloneFlags::CLONE_NEWNET) && plan.policy.loopback {
-        sys::socket::bring_loopback_up().during(Stage::Network)?;
-    }
-    // Grants are opened while init is still the caller, who can enter a 0700 home.
-    root::open_grants(plan, trees)?;
-    expect(setup, Order::Proceed)?;
-    change_user(setup).during(Stage::Identity)?;
-
-    let scratch = root::enter(setup, trees)?;
+    let scratch = network::enter_after(plan, || {
+        // Grants are opened while init is still the caller, who can enter a 0700 home.
+        root::open_grants(plan, trees)?;
+        expect(setup, Order::Proceed)?;
+        change_user(setup).during(Stage::Identity)?;
+        root::enter(setup, trees)
+    })?;
+    root::finish_proc(plan)?;
     scratch.place_script(setup.invocation).during(Stage::Script)?;
     share_sysv_tables(setup).during(Stage::Proc)?;
     Ok((children, scratch))
@@ -118,14 +117,20 @@ fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Resu
         let (scratch_bytes, scratch_files) = scratch.resize(backstops).during(Stage::SizeScratch)?;
         let started = sys::now();
         tell(Message::Started { at: started, scratch_bytes, scratch_files })?;
-        // SAFETY: init has one thread, and the payload keeps this module's rules.
-        let Some(payload) = unsafe { process::fork() }.during(Stage::Fork)? else {
-            payload::main(prepared, command, argv)
-        };
+        let (flags, become_program) =
+            (libc::CLONE_VFORK | libc::SIGCHLD, || payload::main(prepared, command, argv));
+        // SAFETY: the payload keeps this module's rules, and init sleeps until it has execed or exited.
+        let payload = unsafe { process::spawn_sharing_memory(flags, &mut Stack::new(), &become_program) }
+            .during(Stage::Fork)?;
         let deadline = started + backstops.deadline_ms * 1_000_000;
         if let Some(ending) = wait_for(setup, children, payload, deadline)? {
-            tell(Message::Exited { at: sys::now(), ending })?;
-            await_sweep(setup, deadline)?;
+            let at = sys::now();
+            // After a plain success there is nothing to look at, and no reason to wait for the supervisor.
+            let is_tidy = ending == Ending::Exited(0) && sweep::is_only_child(payload);
+            tell(Message::Exited { at, ending, is_tidy })?;
+            if !is_tidy {
+                await_sweep(setup, deadline)?;
+            }
         }
         sweep::end_all_processes(setup.plan);
         tell(usage().during(Stage::Supervise)?)?;

@@ -66,10 +66,12 @@ pub(crate) enum Message {
         scratch_bytes: u64,
         scratch_files: u64,
     },
-    /// The step's first process has ended. All that it left is still there to be measured.
+    /// The step's first process has ended. Unless it succeeded and left nothing (`is_tidy`), init
+    /// keeps all as it is, to be measured, until a sweep is ordered.
     Exited {
         at: u64,
         ending: Ending,
+        is_tidy: bool,
     },
     /// No process of the step is left. The figures cover all steps so far.
     Swept {
@@ -97,8 +99,10 @@ impl Message {
             Message::Failed(Failure { stage, index, errno }) => [0, stage as u64, index as u64, errno as u64],
             Message::Here(handle) => [1, handle as u64, 0, 0],
             Message::Started { at, scratch_bytes, scratch_files } => [2, at, scratch_bytes, scratch_files],
-            Message::Exited { at, ending: Ending::Exited(code) } => [3, at, code as u64, 0],
-            Message::Exited { at, ending: Ending::Signalled(signal) } => [4, at, signal as u64, 0],
+            Message::Exited { at, ending: Ending::Exited(code), is_tidy } => {
+                [3, at, code as u64, is_tidy.into()]
+            }
+            Message::Exited { at, ending: Ending::Signalled(signal), .. } => [4, at, signal as u64, 0],
             Message::Swept { cpu_us, largest_resident, init_resident } => {
                 [5, cpu_us, largest_resident, init_resident]
             }
@@ -114,8 +118,8 @@ impl Message {
             }),
             1 => Message::Here(Handle::from_number(a)?),
             2 => Message::Started { at: a, scratch_bytes: b, scratch_files: c },
-            3 => Message::Exited { at: a, ending: Ending::Exited(b as i32) },
-            4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32) },
+            3 => Message::Exited { at: a, ending: Ending::Exited(b as i32), is_tidy: c != 0 },
+            4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32), is_tidy: false },
             5 => Message::Swept { cpu_us: a, largest_resident: b, init_resident: c },
             _ => return None,
         })

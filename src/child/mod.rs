@@ -9,6 +9,7 @@
 
 mod init;
 pub(crate) mod message;
+mod network;
 mod payload;
 mod root;
 pub(crate) mod scratch;
@@ -74,8 +75,9 @@ pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result
         kept: kept.map(|descriptor| descriptor.as_raw_fd()).collect(),
     };
     prepared.kept.sort_unstable();
+    let namespaces = setup.plan.namespaces - CloneFlags::CLONE_NEWNET;
     // SAFETY: this module does not allocate, lock or panic after the fork.
-    unsafe { sys::process::spawn(setup.plan.namespaces, || init::main(&prepared, trees)) }
+    unsafe { sys::process::spawn(namespaces, || init::main(&prepared, trees)) }
 }
 
 /// Starts a process that only holds a new user namespace open, until it or its parent is gone.

@@ -1,8 +1,8 @@
 //! Builds the private root that the plan describes, and moves init into it.
 
-use super::Setup;
 use super::message::{During, Failure, Handle, Message, Stage};
 use super::scratch::Scratch;
+use super::{Setup, network};
 use crate::plan::Plan;
 use crate::plan::root::{Bind, Entry, Node, Root};
 use crate::sys::{fd, landlock, mount};
@@ -17,8 +17,6 @@ use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
-/// Least, first and greatest size of a TCP buffer. The greatest is what a socket is charged for.
-const TCP_BUFFER: &[u8] = b"4096 65536 131072";
 
 /// Clones and restricts each granted mount. None is attached yet.
 pub(super) fn open_grants(plan: &Plan, trees: &mut [Option<OwnedFd>]) -> Result<(), Failure> {
@@ -54,9 +52,22 @@ pub(super) fn enter(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> Result<Scra
     Ok(scratch)
 }
 
+/// The last part of the set-up, once init is in the run's network namespace.
+pub(super) fn finish_proc(plan: &Plan) -> Result<(), Failure> {
+    if !plan.has(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID) {
+        return Ok(());
+    }
+    let proc = fd::pin(AT_FDCWD, c"/proc").during(Stage::Proc)?;
+    network::bound_tcp_buffers(plan, proc.as_fd())?;
+    if plan.root.is_some() {
+        mount::seal(proc.as_fd()).during(Stage::Proc)?;
+    }
+    Ok(())
+}
+
 fn stay_on_host(setup: &Setup) -> Result<Scratch, Failure> {
     if setup.plan.has(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID) {
-        let proc = new_proc(setup.plan)?;
+        let proc = new_proc()?;
         attach_at(AT_FDCWD, c"/proc", proc.as_fd()).during(Stage::Proc)?;
     }
     let path = setup.host_scratch.ok_or(Errno::EINVAL).during(Stage::Scratch)?;
@@ -72,11 +83,7 @@ fn enter_private_root(setup: &Setup, root: &Root, trees: &mut [Option<OwnedFd>])
     let (mut scratch, mut shared_memory) = (None, None);
     for (index, entry) in root.entries.iter().enumerate() {
         let made = match &entry.node {
-            Node::Proc => {
-                let proc = new_proc(setup.plan)?;
-                mount::seal(proc.as_fd()).during(Stage::Proc)?;
-                Some(proc)
-            }
+            Node::Proc => Some(new_proc()?),
             Node::Bind(bind) => Some(take_grant(root, trees, *bind).during_item(Stage::UseGrant, *bind)?),
             _ => None,
         };
@@ -144,14 +151,6 @@ fn allow(setup: &Setup, path: BorrowedFd, rights: u64) -> nix::Result<()> {
 }
 
 /// A /proc in which the program sees its own processes, and not init with the caller's command line.
-fn new_proc(plan: &Plan) -> Result<OwnedFd, Failure> {
-    let proc = mount::create(c"proc", &[(c"hidepid", c"ptraceable")], INERT).during(Stage::Proc)?;
-    if plan.has(CloneFlags::CLONE_NEWNET) && plan.policy.loopback && plan.may_call("socket") {
-        // Both settings belong to the run's own network namespace.
-        for setting in [c"sys/net/ipv4/tcp_rmem", c"sys/net/ipv4/tcp_wmem"] {
-            let file = openat(&proc, setting, OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty());
-            file.and_then(|file| fd::write_all(file, TCP_BUFFER)).during(Stage::Network)?;
-        }
-    }
-    Ok(proc)
+fn new_proc() -> Result<OwnedFd, Failure> {
+    mount::create(c"proc", &[(c"hidepid", c"ptraceable")], INERT).during(Stage::Proc)
 }

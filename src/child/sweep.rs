@@ -25,21 +25,30 @@ pub(super) fn end_all_processes(plan: &Plan) {
     }
 }
 
+pub(super) fn is_only_child(payload: i32) -> bool {
+    let mut has_others = false;
+    each_child(|pid| has_others |= pid != payload).is_ok() && !has_others
+}
+
 /// Init is a subreaper, so each round hands it the next generation. An unreaped child keeps its
 /// number, so no other process can be hit.
 fn kill_children() {
-    let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
-    let Ok(list) = open(c"/proc/thread-self/children", flags, Mode::empty()) else {
-        return;
-    };
+    let _ = each_child(|pid| {
+        let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    });
+}
+
+fn each_child(mut visit: impl FnMut(i32)) -> nix::Result<()> {
+    let list = open(c"/proc/thread-self/children", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?;
     let (mut buffer, mut pid) = ([0; 4096], 0i32);
-    while let Ok(length @ 1..) = nix::unistd::read(&list, &mut buffer) {
+    while let length @ 1.. = nix::unistd::read(&list, &mut buffer)? {
         for byte in buffer.iter().take(length) {
             if byte.is_ascii_digit() {
                 pid = pid * 10 + i32::from(byte - b'0');
             } else if pid > 0 {
-                let _ = kill(Pid::from_raw(std::mem::take(&mut pid)), Signal::SIGKILL);
+                visit(std::mem::take(&mut pid));
             }
         }
     }
+    Ok(())
 }

@@ -56,7 +56,7 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         Stage::Root => "build the private root",
         Stage::Entry => &format!("place {entry} in the private root"),
         Stage::Proc => "mount a private /proc",
-        Stage::Network => "set up the private loopback",
+        Stage::Network => "create the network namespace",
         Stage::HostName => "set the host name",
         Stage::Scratch => "create the scratch folder",
         Stage::Script => "copy the script into the scratch folder",
@@ -74,6 +74,7 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         }
         (Stage::Seccomp, Errno::EBUSY) => "; qharden is inside another sandbox that has a seccomp listener",
         (Stage::Seccomp, Errno::EINVAL | Errno::ENOSYS) => "; this kernel lacks seccomp filters",
+        (Stage::Network, Errno::ENOSPC) => "; user.max_net_namespaces is 0 or used up",
         (Stage::Script, Errno::EEXIST) => "; a grant under /tmp has the same name",
         (Stage::HostName | Stage::Network | Stage::OpenGrant | Stage::Root, Errno::EPERM | Errno::EACCES) => {
             &format!("; {NO_NAMESPACES}")

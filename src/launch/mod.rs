@@ -103,7 +103,7 @@ impl Sandbox {
             landlock_abi: plan.landlock_abi,
             weaker: plan.weaker.clone(),
         };
-        let profile = ProfileId { name: plan.policy.name.clone(), sha256: plan.sha256.clone() };
+        let profile = ProfileId { name: plan.policy.name.clone(), sha256: plan.sha256().to_owned() };
         let (last, earlier) = steps.split_last().expect("every job has a step");
         Ok(Outcome {
             report: Report::new(earlier, last, enforced, profile),

@@ -20,7 +20,6 @@ use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 /// A sandbox that is waiting for its first order. Dropping it ends it.
 pub(super) struct Spawned {
@@ -49,7 +48,8 @@ pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]
         stdio,
         ruleset: ruleset.as_ref().map(AsFd::as_fd),
     };
-    let init = spawn_patiently(&setup, &mut stand_in_mounts(plan, supervisor.as_fd()))?;
+    let init =
+        child::spawn(&setup, &mut stand_in_mounts(plan, supervisor.as_fd())).map_err(failure::of_clone)?;
     let spawned = Spawned { init, control, host_scratch: host_scratch.map(|path| (path, plan.outer_user)) };
 
     let pid = spawned.init.pid;
@@ -62,17 +62,6 @@ pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]
     // Should the host run out of memory all the same, the sandbox goes first.
     fs::write(format!("/proc/{pid}/oom_score_adj"), "1000").cannot("set the sandbox's OOM score")?;
     Ok(spawned)
-}
-
-/// The kernel frees network namespaces late, so under churn their quota can run out for a moment.
-fn spawn_patiently(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> Result<Child> {
-    let mut pauses = [10, 40, 150, 300].map(Duration::from_millis).into_iter();
-    loop {
-        match (child::spawn(setup, trees), pauses.next()) {
-            (Err(Errno::ENOSPC), Some(pause)) => std::thread::sleep(pause),
-            (result, _) => return result.map_err(failure::of_clone),
-        }
-    }
 }
 
 fn write_id_maps(pid: i32, inside: Ids, outside: Ids) -> std::io::Result<()> {

@@ -73,6 +73,8 @@ impl<'a> Supervisor<'a> {
         let mut step = Step { command, watch, notified, ending: None, stop: None, swept_at: None };
         self.output.begin_step(command.step.limits[Limit::Output]);
         self.order(Order::Proceed);
+        // Init is busy now, and the supervisor has a moment to spare.
+        self.plan.sha256();
         let result = self.supervise(&mut step);
         if result.is_err() {
             step.watch.kill();
@@ -176,10 +178,12 @@ impl<'a> Supervisor<'a> {
                 Message::Started { at, scratch_bytes, scratch_files } => {
                     step.watch.start(at, (scratch_bytes, scratch_files))
                 }
-                Message::Exited { at, ending } => {
+                Message::Exited { at, ending, is_tidy } => {
                     step.ending = Some(ending);
                     step.watch.end(at);
-                    if step.swept_at.is_none() {
+                    if is_tidy {
+                        step.swept_at.get_or_insert(at);
+                    } else if step.swept_at.is_none() {
                         step.stop = step.watch.sample(&self.handles).cannot(MEASURE)?.map(Stop::Breach);
                         self.sweep(step)?;
                     }

@@ -27,6 +27,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 /// Where the private root has its scratch folder.
 pub(crate) const SCRATCH: &str = "/tmp";
@@ -49,7 +50,7 @@ pub(crate) struct Step {
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub(crate) policy: Policy,
-    pub(crate) sha256: String,
+    sha256: OnceLock<String>,
     pub(crate) host: Host,
     pub(crate) namespaces: CloneFlags,
     /// Who the program is to the host.
@@ -101,7 +102,7 @@ impl Plan {
         Ok(Self {
             compile: policy.compile.as_ref().map(|compile| step(&compile.limits, true)).transpose()?,
             run: step(&policy.limits, false)?,
-            sha256: policy.sha256(),
+            sha256: OnceLock::new(),
             outer_user: if host.is_root { NOBODY } else { host.caller },
             search_path: search_path(policy),
             root: root.transpose()?,
@@ -114,6 +115,10 @@ impl Plan {
             weaker,
             interpreter,
         })
+    }
+
+    pub(crate) fn sha256(&self) -> &str {
+        self.sha256.get_or_init(|| self.policy.sha256())
     }
 
     pub(crate) fn has(&self, namespace: CloneFlags) -> bool {

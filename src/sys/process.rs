@@ -8,6 +8,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 /// A user and a group.
@@ -52,14 +53,35 @@ pub(crate) unsafe fn spawn(namespaces: CloneFlags, body: impl FnOnce() -> i32) -
     result.map(|pid| Child { pid: pid as i32, pidfd: unsafe { adopt(pidfd.into()) } })
 }
 
-/// `fork` without libc's handlers. `None` in the child.
+/// Room for a child that shares its parent's memory.
+#[repr(align(16))]
+pub(crate) struct Stack(MaybeUninit<[u8; 64 << 10]>);
+
+impl Stack {
+    pub(crate) const fn new() -> Self {
+        Self(MaybeUninit::uninit())
+    }
+}
+
+/// Runs `body` in a child that shares this process's memory, which spares copying its page tables.
 ///
 /// # Safety
-/// As for [`spawn`], for all that the child goes on to do.
-pub(crate) unsafe fn fork() -> Result<Option<i32>> {
-    // SAFETY: a plain fork; the rest is the caller's promise.
-    let pid = unsafe { syscall!(SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) }?;
-    Ok((pid != 0).then_some(pid as i32))
+/// As for [`spawn`]. Also, `stack` and `body` must stay in place until the child has execed or
+/// exited, and while both run, a failing call in either may overwrite the other's errno.
+pub(crate) unsafe fn spawn_sharing_memory<F: Fn() -> i32>(
+    flags: i32,
+    stack: &mut Stack,
+    body: &F,
+) -> Result<i32> {
+    extern "C" fn start<F: Fn() -> i32>(body: *mut libc::c_void) -> i32 {
+        // SAFETY: the pointer is the reference that was passed below.
+        unsafe { (*body.cast::<F>())() }
+    }
+    // SAFETY: a stack grows down from the end of its memory; the rest is the caller's promise.
+    Errno::result(unsafe {
+        let top = stack.0.as_mut_ptr().add(1).cast();
+        libc::clone(start::<F>, top, flags | libc::CLONE_VM, std::ptr::from_ref(body).cast_mut().cast())
+    })
 }
 
 pub(crate) fn exit(code: i32) -> ! {

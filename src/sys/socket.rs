@@ -3,7 +3,7 @@
 use super::{adopt, syscall};
 use nix::Result;
 use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 /// A control message with room for one descriptor.
@@ -59,8 +59,13 @@ pub(crate) fn receive(socket: BorrowedFd, bytes: &mut [u8]) -> Result<(usize, Op
     }
 }
 
-pub(crate) fn bring_loopback_up() -> Result<()> {
-    let socket = socket(AddressFamily::Unix, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+/// The network namespace that a socket was made in.
+pub(crate) fn namespace_of(socket: BorrowedFd) -> Result<OwnedFd> {
+    // SAFETY: the request takes no argument and returns a new descriptor.
+    unsafe { Ok(adopt(syscall!(SYS_ioctl, socket.as_raw_fd(), libc::SIOCGSKNS, 0)?)) }
+}
+
+pub(crate) fn bring_loopback_up(socket: BorrowedFd) -> Result<()> {
     // SAFETY: zeroes are a valid ifreq, which is what SIOCSIFFLAGS reads.
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();

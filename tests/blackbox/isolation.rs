@@ -174,8 +174,8 @@ assert os.getppid() == 1
 for number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
     try: os.kill(1, number)
     except PermissionError: pass
-print(sorted(p for p in os.listdir('/proc') if p.isdigit()))";
-    f.python(&[], harm).prints("['2']\n").is(0, "ok");
+print([p for p in os.listdir('/proc') if p.isdigit()] == [str(os.getpid())])";
+    f.python(&[], harm).prints("True\n").is(0, "ok");
 }
 
 fn the_weaker_postures_say_what_they_lack(f: &Fixture) {

@@ -186,8 +186,8 @@ impl Watch {
     /// Counts a thread that is about to start.
     pub(super) fn new_thread(&mut self) -> Result<Option<Breach>> {
         // A sample can miss threads that were let through and have yet to start.
- const IN_FLIGHT: u64 = 4;
- if self.tasks + IN_FLIGHT >= self.limits[Limit::Processes] {
+        const IN_FLIGHT: u64 = 4;
+        if self.tasks + IN_FLIGHT >= self.limits[Limit::Processes] {
             self.tree.scan()?;
             self.tasks = self.tree.tasks();
         }
