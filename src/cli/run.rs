@@ -50,8 +50,13 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     let (mut policy, mut interrupt) = (None, None);
     let ran = prepare(args, is_command, &mut policy).and_then(|(sandbox, job)| {
         let interrupt = interrupt.insert(Interrupt::catch()?);
+        if destination.is_none() {
+            sandbox.plan().forgo_digest();
+        }
         let outcome = sandbox.run_until(&job, Some(interrupt.descriptor()))?;
         tell(&outcome, &sandbox, &job);
+        // The process is about to exit, which frees it faster.
+        std::mem::forget(sandbox);
         Ok(outcome.report)
     });
     let (report, exit_code) = match ran {
@@ -63,6 +68,7 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     };
     let written = destination.map(|destination| destination.write(&(report.to_json() + "\n")));
     interrupt.inspect(Interrupt::honour);
+    std::mem::forget(policy);
     written.transpose().map(|_| exit_code)
 }
 

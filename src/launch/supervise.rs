@@ -73,8 +73,7 @@ impl<'a> Supervisor<'a> {
         let mut step = Step { command, watch, notified, ending: None, stop: None, swept_at: None };
         self.output.begin_step(command.step.limits[Limit::Output]);
         self.order(Order::Proceed);
-        // Init is busy now, and the supervisor has a moment to spare.
-        self.plan.sha256();
+
         let result = self.supervise(&mut step);
         if result.is_err() {
             step.watch.kill();

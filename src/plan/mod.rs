@@ -121,6 +121,11 @@ impl Plan {
         self.sha256.get_or_init(|| self.policy.sha256())
     }
 
+    /// For a run whose report nobody will see: the digest is a noticeable part of a cold start.
+    pub(crate) fn forgo_digest(&self) {
+        self.sha256.get_or_init(String::new);
+    }
+
     pub(crate) fn has(&self, namespace: CloneFlags) -> bool {
         self.namespaces.contains(namespace)
     }

@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use syscalls::Syscalls;
 
 /// Which layers surround the program.
@@ -107,7 +108,7 @@ pub struct Policy {
     pub(crate) grants: BTreeMap<Grant, Option<String>>,
     pub(crate) execute_scratch: bool,
     pub(crate) loopback: bool,
-    pub(crate) syscalls: Syscalls,
+    pub(crate) syscalls: Arc<Syscalls>,
     pub(crate) limits: Limits,
     pub(crate) accepted_probes: BTreeMap<String, String>,
 }
@@ -127,7 +128,7 @@ impl Policy {
             grants: BTreeMap::new(),
             execute_scratch: false,
             loopback: true,
-            syscalls: Syscalls::default(),
+            syscalls: Arc::default(),
             limits: Limits::default(),
             accepted_probes: BTreeMap::new(),
         }
@@ -206,7 +207,7 @@ impl Policy {
             self.grants.keys().collect::<Vec<_>>(),
             self.execute_scratch,
             self.loopback,
-            &self.syscalls,
+            &*self.syscalls,
             self.limits,
         );
         let canonical = serde_json::to_vec(&meaning).expect("every map has string keys");

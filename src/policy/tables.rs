@@ -1,6 +1,6 @@
 //! Syscall names and numbers.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 /// No architecture that qharden supports numbers a syscall this high.
@@ -51,13 +51,12 @@ pub(crate) fn all_names() -> impl Iterator<Item = &'static str> {
 
 /// The table's own spelling of `name`, if it is a syscall.
 pub(crate) fn known_name(name: &str) -> Option<&'static str> {
-    static NAMES: LazyLock<HashMap<&str, &str>> = LazyLock::new(|| {
-        let mut names = HashMap::with_capacity(NUMBER_LIMIT as usize);
-        names.extend(all_names().map(|name| (name, name)));
+    static NATIVE: LazyLock<HashSet<&str>> = LazyLock::new(|| {
+        let mut names = HashSet::with_capacity(NUMBER_LIMIT as usize * 3 / 4);
+        names.extend(Arch::NATIVE.syscalls().map(|(_, name)| name));
         names
     });
-    let found = NAMES.get(name);
-    found.or_else(|| NAMES.get(name.trim().to_ascii_lowercase().as_str())).copied()
+    NATIVE.get(name).copied().or_else(|| all_names().find(|known| known.eq_ignore_ascii_case(name.trim())))
 }
 
 #[cfg(test)]

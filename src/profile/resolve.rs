@@ -32,7 +32,7 @@ pub(super) fn resolve(leaf: Source) -> Result<Policy> {
             policy.accepted_probes.insert(probe.get_ref().clone(), reason.clone());
         }
     }
-    policy.syscalls = rules.finish();
+    policy.syscalls = rules.finish().into();
     Ok(policy)
 }
 

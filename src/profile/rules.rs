@@ -58,7 +58,8 @@ impl RuleSet {
             for entry in entries {
                 let rules = expand(entry.get_ref()).map_err(|cause| source.error(entry, cause))?;
                 for (name, rule) in rules {
-                    into.entry(name).or_default().push(Rule { action, ..rule });
+                    // Most syscalls have one rule, and spare room here is paid for in page faults at every start.
+                    into.entry(name).or_insert_with(|| Vec::with_capacity(1)).push(Rule { action, ..rule });
                 }
             }
         }
@@ -73,9 +74,10 @@ impl RuleSet {
     }
 
     pub(super) fn finish(mut self) -> Syscalls {
-        for (name, rules) in self.listed {
-            self.policy.rules.entry(name).or_default().extend(rules);
+        for (name, rules) in self.policy.rules {
+            self.listed.entry(name).or_default().extend(rules);
         }
+        self.policy.rules = self.listed;
         self.policy.rules.values_mut().for_each(canonicalize);
         self.policy
     }

@@ -114,7 +114,8 @@ impl Watch {
     }
 
     pub(super) fn start(&mut self, at: u64, scratch_before: (u64, u64)) {
-        (self.started, self.next_sample) = (Some(at), at + 2 * SHORTEST_REST);
+        self.started = Some(at);
+        self.next_sample = at + self.rest(false).min(LONGEST_REST / 2);
         self.disk.scratch_before = scratch_before;
     }
 
