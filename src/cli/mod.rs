@@ -31,6 +31,7 @@ enum Command {
 
 /// The `qharden` program.
 pub fn main() -> ExitCode {
+    crate::sys::warm_heap();
     let words: Vec<OsString> = std::env::args_os().collect();
     // `run` passes the program's exit codes on, so its own must stay clear of the usual ones.
     let own_error = if words.get(1).is_some_and(|word| word == "run") { EXIT_OWN_ERROR } else { EXIT_USAGE };

@@ -1,6 +1,6 @@
 //! Safe wrappers for the system calls that nix lacks, or wraps in a way that allocates.
 //!
-//! Nothing here allocates, locks or logs, so all of it may run between fork and exec.
+//! Except for [`warm_heap`], nothing here allocates, locks or logs, so all of it may run between fork and exec.
 #![allow(unsafe_code)]
 
 pub(crate) mod fd;
@@ -45,4 +45,19 @@ pub(crate) fn now() -> u64 {
 pub(crate) fn page_size() -> u64 {
     // SAFETY: reads a constant of the process.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// Faults in the start of the heap with one call, which is much cheaper than page by page.
+pub(crate) fn warm_heap() {
+    const WARMED: usize = 256 << 10;
+    #[cfg(target_env = "gnu")]
+    // SAFETY: populating pages changes no content, and fails harmlessly outside the heap.
+    unsafe {
+        libc::mallopt(libc::M_TOP_PAD, WARMED as i32);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 * WARMED as i32);
+        let block = libc::malloc(WARMED / 2 - 4096);
+        let start = block.map_addr(|address| address & !(page_size() as usize - 1));
+        libc::madvise(start, WARMED, libc::MADV_POPULATE_WRITE);
+        libc::free(block);
+    }
 }
