@@ -130,10 +130,13 @@ fn place(
     Ok(Some(mount))
 }
 
-/// A grant that the program's user could not use is refused now, not met as a puzzling EACCES later.
+/// A file or folder that the program's user could not use is refused now, not met as a puzzling EACCES later.
 fn take_grant(root: &Root, trees: &mut [Option<OwnedFd>], index: usize) -> nix::Result<OwnedFd> {
     let tree = trees.get_mut(index).and_then(Option::take).ok_or(Errno::EBADF)?;
     let bind = root.binds.get(index).ok_or(Errno::EBADF)?;
+    if bind.attributes & MOUNT_ATTR_NODEV == 0 {
+        return Ok(tree);
+    }
     let needed = if bind.attributes & MOUNT_ATTR_RDONLY == 0 { AccessFlags::W_OK } else { AccessFlags::R_OK };
     faccessat(&tree, c"", needed, AtFlags::AT_EMPTY_PATH)?;
     Ok(tree)

@@ -6,7 +6,7 @@
 use super::assemble::{Assembler, Label};
 use crate::policy::signatures::Width;
 use crate::policy::syscalls::{Condition, Test};
-use libc::{BPF_JA, BPF_JMP, BPF_RET};
+use libc::{BPF_JA, BPF_JMP, BPF_LD, BPF_RET};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch,
@@ -32,16 +32,18 @@ fn test(asm: &mut Assembler, condition: &Condition, yes: Label, no: Label) -> Em
     let mut any_of = |mask: u64, values: &[u64], found: Label, missing: Label| {
         let is_whole = mask == condition.width.mask() && condition.width != Width::Bits16;
         let operator = if is_whole { SeccompCmpOp::Eq } else { SeccompCmpOp::MaskedEq(mask) };
-        values.iter().rev().try_fold(missing, |next, value| {
-            comparison(asm, condition, operator.clone(), *value, found, next)
+        // A whole 32-bit argument is still in the accumulator after a miss, so only the first loads it.
+        let stays_loaded = is_whole && condition.width == Width::Bits32;
+        values.iter().enumerate().rev().try_fold(missing, |next, (position, value)| {
+            comparison(asm, condition, (operator.clone(), *value), stays_loaded && position > 0, found, next)
         })
     };
     match &condition.test {
         Test::OneOf { mask, values } => any_of(*mask, values, yes, no),
         Test::NoneOf { mask, values } => any_of(*mask, values, no, yes),
         Test::Range { min, max } => {
-            let at_most = comparison(asm, condition, SeccompCmpOp::Le, *max, yes, no)?;
-            comparison(asm, condition, SeccompCmpOp::Ge, *min, at_most, no)
+            let at_most = comparison(asm, condition, (SeccompCmpOp::Le, *max), false, yes, no)?;
+            comparison(asm, condition, (SeccompCmpOp::Ge, *min), false, at_most, no)
         }
     }
 }
@@ -49,8 +51,8 @@ fn test(asm: &mut Assembler, condition: &Condition, yes: Label, no: Label) -> Em
 fn comparison(
     asm: &mut Assembler,
     Condition { index, width, .. }: &Condition,
-    operator: SeccompCmpOp,
-    value: u64,
+    (operator, value): (SeccompCmpOp, u64),
+    is_loaded: bool,
     yes: Label,
     no: Label,
 ) -> Emitted {
@@ -72,6 +74,7 @@ fn comparison(
                 let [taken, skipped] = [instruction.jt, instruction.jf].map(usize::from);
                 asm.branch(code, k, following[taken], following[skipped])
             }
+            BPF_LD if is_loaded => following[0],
             _ => asm.statement(code, k, following[0]),
         };
         following.insert(0, label);
