@@ -135,7 +135,7 @@ fn a_plain_allow_takes_a_dozen_instructions() {
 
 #[test]
 fn a_policy_too_large_for_the_kernel_is_refused() {
-    let values: Vec<String> = (0..3000).map(|value| value.to_string()).collect();
+    let values: Vec<String> = (0..5000).map(|value| value.to_string()).collect();
     let text = format!("syscalls.rule = [{{ name = 'ioctl', args.request = [{}] }}]", values.join(","));
     let policy = Policy::from_toml("large", &text).unwrap();
     let error =

@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod disk;
+mod elbow_room;
 mod memory;
 mod proc;
 mod shared;
@@ -17,12 +18,12 @@ use crate::report::{Breach, Usage};
 use crate::sys;
 use descriptors::Descriptors;
 use disk::Disk;
+use elbow_room::{CORES, ElbowRoom};
 use memory::Memory;
 use nix::Result;
 use nix::sched::CloneFlags;
 use std::ffi::CStr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::LazyLock;
 use tree::Tree;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -30,13 +31,9 @@ const SHORTEST_REST: u64 = MILLISECOND;
 const LONGEST_REST: u64 = 10 * MILLISECOND;
 
 /// How many bytes of memory a run could take in a nanosecond: about three for each core.
-static FASTEST_GROWTH: LazyLock<u64> = LazyLock::new(|| {
-    let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0));
-    let count = |set: nix::sched::CpuSet| {
-        (0..nix::sched::CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).count()
-    };
-    3 * allowed.map_or(usize::MAX, count).clamp(1, 32) as u64
-});
+fn fastest_growth() -> u64 {
+    3 * CORES.min(32)
+}
 
 /// The supervisor's handles on what is inside the sandbox.
 #[derive(Default)]
@@ -80,6 +77,8 @@ pub(super) struct Watch {
     tree: Tree,
     memory: Memory,
     disk: Disk,
+    elbow_room: ElbowRoom,
+    faults_before: u64,
     started: Option<u64>,
     ended: Option<u64>,
     /// Before its exec, the payload is a copy of the caller, and that memory is not the program's.
@@ -103,6 +102,8 @@ impl Watch {
                 plan.has(CloneFlags::CLONE_NEWNET) && makes_sockets,
             ),
             disk: Disk::new(plan, step, handles, given.script_length)?,
+            elbow_room: ElbowRoom::default(),
+            faults_before: 0,
             started: None,
             ended: None,
             has_execed: false,
@@ -155,6 +156,8 @@ impl Watch {
         let tasks_before = std::mem::replace(&mut self.tasks, self.tree.tasks());
         self.has_execed |= self.tree.processes.iter().any(|process| process.has_execed);
 
+        self.make_elbow_room();
+
         let mut breach = self.over(Limit::Processes, self.tasks);
         if self.has_execed {
             let mut descriptors = Descriptors::count(&self.tree, self.given.stdin)?;
@@ -175,10 +178,19 @@ impl Watch {
         Ok(breach.or(self.over_time()))
     }
 
+    /// A race is a pace of page faults that would reach the memory ceiling within a few scheduler ticks.
+    fn make_elbow_room(&mut self) {
+        const HORIZON: u64 = 50 * MILLISECOND;
+        let (now, faults) = (sys::now(), self.tree.faults);
+        let taken = (faults - std::mem::replace(&mut self.faults_before, faults)) * sys::page_size();
+        let ahead = taken.saturating_mul(HORIZON) / (now - self.sampled_at).max(1);
+        self.elbow_room.update(&self.tree, self.memory.at_most + ahead > self.memory.ceiling, now);
+    }
+
     /// Short enough that memory cannot get a tenth past its ceiling unseen.
     fn rest(&self, is_multiplying: bool) -> u64 {
         let ceiling = self.memory.ceiling;
-        let until_memory = (ceiling + ceiling / 10).saturating_sub(self.memory.at_most) / *FASTEST_GROWTH;
+        let until_memory = (ceiling + ceiling / 10).saturating_sub(self.memory.at_most) / fastest_growth();
         let is_alert = is_multiplying || self.disk.is_growing || self.disk.is_walking();
         let rest = if is_alert { SHORTEST_REST } else { until_memory.clamp(SHORTEST_REST / 2, LONGEST_REST) };
         rest.min((self.limits[Limit::WallTime] * MILLISECOND + 1).saturating_sub(self.wall_ns()))

@@ -31,6 +31,7 @@ pub(super) struct Process {
     /// /proc/PID, which keeps meaning this process when its number is reused.
     pub(super) folder: OwnedFd,
     pub(super) threads: u64,
+    pub(super) thread_ids: Vec<i32>,
     pub(super) has_execed: bool,
     /// The folder of a live thread. The first thread's shows no memory or files once it has exited.
     pub(super) live_thread: Option<String>,
@@ -54,7 +55,17 @@ impl Process {
     fn open(pid: i32) -> Result<Self> {
         let folder = proc::open_folder(AT_FDCWD, &format!("/proc/{pid}"))?;
         let (own, reaped) = Default::default();
-        Ok(Self { pid, parent: 0, folder, threads: 1, has_execed: false, live_thread: None, own, reaped })
+        Ok(Self {
+            pid,
+            parent: 0,
+            folder,
+            threads: 1,
+            thread_ids: Vec::new(),
+            has_execed: false,
+            live_thread: None,
+            own,
+            reaped,
+        })
     }
 
     /// Returns the process's children, or `None` if it has gone.
@@ -87,6 +98,7 @@ impl Process {
             0 => Some(".".to_owned()),
             _ => threads.iter().find(|thread| **thread != first).map(|thread| format!("task/{thread}")),
         };
+        self.thread_ids = threads.iter().filter_map(|thread| thread.parse().ok()).collect();
         let mut children = Vec::new();
         for thread in threads {
             let list = proc::read(&self.folder, &format!("task/{thread}/children"))?.unwrap_or_default();
