@@ -16,6 +16,7 @@ pub(crate) enum Program {
         content: Vec<u8>,
     },
     Command(OsString),
+    Probe(crate::probe::Probe),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -36,7 +37,7 @@ pub struct Job {
 }
 
 impl Job {
-    fn new(program: Program) -> Self {
+    pub(crate) fn new(program: Program) -> Self {
         Self { program, args: Vec::new(), input: Input::Nothing, streams_output: false }
     }
 

@@ -27,11 +27,13 @@ mod job;
 mod launch;
 mod plan;
 mod policy;
+mod probe;
 mod profile;
 mod report;
 mod seccomp;
 mod sys;
 mod text;
+mod verify;
 
 pub use error::{Error, ErrorKind};
 pub use job::Job;

@@ -2,7 +2,9 @@
 
 use super::message::{During, Failure, Handle, Message, Order, Stage};
 use super::scratch::{self, Scratch};
-use super::{Prepared, Setup, network, payload, root, sweep};
+use super::{CArray, Prepared, Setup, network, payload, root, sweep};
+use crate::plan::invocation::Command;
+use crate::plan::layers::Layer;
 use crate::plan::{HOST_NAME, INNER_USER};
 use crate::sys::process::{self, Ending, Stack};
 use crate::sys::{self, syscall};
@@ -38,12 +40,16 @@ pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
 /// Returns a descriptor that is readable when a child has ended, and the scratch folder.
 fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd, Scratch), Failure> {
     let (setup, plan) = (prepared.setup, prepared.setup.plan);
-    close_all_but(&prepared.kept).during(Stage::Descriptors)?;
+    if plan.lifted.keeps(Layer::Descriptors) {
+        close_all_but(&prepared.kept).during(Stage::Descriptors)?;
+    }
     let most_descriptors = plan.host.hard_limit(Resource::RLIMIT_NOFILE);
     setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors).during(Stage::Descriptors)?;
 
     // A session of its own has no terminal, and is out of reach of a kill aimed at the caller's group.
-    nix::unistd::setsid().during(Stage::Session)?;
+    if plan.lifted.keeps(Layer::Session) {
+        nix::unistd::setsid().during(Stage::Session)?;
+    }
     prctl::set_name(c"sandbox-init").during(Stage::Session)?;
     prctl::set_child_subreaper(true).during(Stage::Session)?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
@@ -117,11 +123,7 @@ fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Resu
         let (scratch_bytes, scratch_files) = scratch.resize(backstops).during(Stage::SizeScratch)?;
         let started = sys::now();
         tell(Message::Started { at: started, scratch_bytes, scratch_files })?;
-        let (flags, become_program) =
-            (libc::CLONE_VFORK | libc::SIGCHLD, || payload::main(prepared, command, argv));
-        // SAFETY: the payload keeps this module's rules, and init sleeps until it has execed or exited.
-        let payload = unsafe { process::spawn_sharing_memory(flags, &mut Stack::new(), &become_program) }
-            .during(Stage::Fork)?;
+        let payload = start(prepared, command, argv).during(Stage::Fork)?;
         let deadline = started + backstops.deadline_ms * 1_000_000;
         if let Some(ending) = wait_for(setup, children, payload, deadline)? {
             let at = sys::now();
@@ -136,6 +138,25 @@ fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Resu
         tell(usage().during(Stage::Supervise)?)?;
     }
     Ok(())
+}
+
+fn start(prepared: &Prepared, command: &Command, argv: &CArray) -> nix::Result<i32> {
+    let become_program = || payload::main(prepared, command, argv);
+    // SAFETY: the payload keeps this module's rules. Where it shares init's memory, init sleeps until
+    // it has execed or exited; a probe never execs, so it gets a copy.
+    unsafe {
+        if command.probe.is_none() {
+            return process::spawn_sharing_memory(
+                libc::CLONE_VFORK | libc::SIGCHLD,
+                &mut Stack::new(),
+                &become_program,
+            );
+        }
+        match syscall!(SYS_clone, libc::SIGCHLD, 0, 0, 0, 0)? {
+            0 => process::exit(become_program()),
+            pid => Ok(pid as i32),
+        }
+    }
 }
 
 /// Reaps orphans until the payload ends, or until the supervisor orders a sweep (`None`).

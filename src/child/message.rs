@@ -66,6 +66,8 @@ pub(crate) enum Message {
         scratch_bytes: u64,
         scratch_files: u64,
     },
+    /// A probe begins, which is as good as an exec.
+    Probing,
     /// The step's first process has ended. Unless it succeeded and left nothing (`is_tidy`), init
     /// keeps all as it is, to be measured, until a sweep is ordered.
     Exited {
@@ -97,6 +99,7 @@ impl Message {
     fn encode(self) -> Words {
         match self {
             Message::Failed(Failure { stage, index, errno }) => [0, stage as u64, index as u64, errno as u64],
+            Message::Probing => [6, 0, 0, 0],
             Message::Here(handle) => [1, handle as u64, 0, 0],
             Message::Started { at, scratch_bytes, scratch_files } => [2, at, scratch_bytes, scratch_files],
             Message::Exited { at, ending: Ending::Exited(code), is_tidy } => {
@@ -121,6 +124,7 @@ impl Message {
             3 => Message::Exited { at: a, ending: Ending::Exited(b as i32), is_tidy: c != 0 },
             4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32), is_tidy: false },
             5 => Message::Swept { cpu_us: a, largest_resident: b, init_resident: c },
+            6 => Message::Probing,
             _ => return None,
         })
     }

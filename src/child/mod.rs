@@ -11,6 +11,7 @@ mod init;
 pub(crate) mod message;
 mod network;
 mod payload;
+pub(crate) mod probe;
 mod root;
 pub(crate) mod scratch;
 mod sweep;
@@ -67,7 +68,8 @@ impl Setup<'_> {
 /// already cloned that mount.
 pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result<Child> {
     let kept = [setup.control, setup.supervisor].into_iter().chain(setup.stdio).chain(setup.ruleset);
-    let kept = kept.chain(trees.iter().flatten().map(AsFd::as_fd));
+    let records = setup.invocation.commands.iter().filter_map(|command| Some(command.probe?.record.as_fd()));
+    let kept = kept.chain(records).chain(trees.iter().flatten().map(AsFd::as_fd));
     let mut prepared = Prepared {
         setup,
         environment: CArray::new(setup.environment),
@@ -89,4 +91,25 @@ pub(crate) fn hold_user_namespace(supervisor: BorrowedFd) -> nix::Result<Child> 
     };
     // SAFETY: the body makes only system calls.
     unsafe { sys::process::spawn(CloneFlags::CLONE_NEWUSER, wait) }
+}
+
+/// Starts a process for probes to aim at. It blocks every signal, so that one sent to it stays
+/// visible, and ends with its parent. Once it runs as `ids`, it writes a byte to `ready`.
+pub(crate) fn spawn_bystander(
+    ids: Option<sys::process::Ids>,
+    parent: BorrowedFd,
+    ready: BorrowedFd,
+) -> nix::Result<Child> {
+    use nix::poll::{PollFd, PollFlags, poll};
+    let wait = || {
+        let mut kept = [parent.as_raw_fd(), ready.as_raw_fd()];
+        kept.sort_unstable();
+        init::close_all_but(&kept)?;
+        ids.map(sys::process::become_user).transpose()?;
+        nix::sys::prctl::set_dumpable(true)?;
+        nix::unistd::write(ready, b".")?;
+        poll(&mut [PollFd::new(parent, PollFlags::POLLIN)], 60_000u16)
+    };
+    // SAFETY: the body makes only system calls.
+    unsafe { sys::process::spawn(CloneFlags::empty(), || wait().map_or(1, |_| 0)) }
 }

@@ -1,22 +1,31 @@
 //! The process that becomes the program. It gives up one thing after another, then execs.
 
 use super::message::{During, Failure, Handle, Message, Stage};
+use super::probe::{self, Context, Record};
 use super::{CArray, Prepared, Setup, init};
 use crate::plan::invocation::Command;
+use crate::plan::layers::Layer;
 use crate::plan::{Plan, Step};
+use crate::probe::Probe;
 use crate::sys::{self, process, syscall};
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::resource::setrlimit;
 use nix::sys::signal::SigSet;
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
-use std::os::fd::{AsFd, AsRawFd};
+use std::convert::Infallible;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 pub(super) fn main(prepared: &Prepared, command: &Command, argv: &CArray) -> ! {
     let setup = prepared.setup;
-    let failure = match restrict(setup, command.step) {
-        Ok(()) => exec(setup.plan, command, argv, &prepared.environment),
-        Err(failure) => failure,
+    let failure = match command.probe {
+        None => restrict(setup, command)
+            .err()
+            .unwrap_or_else(|| exec(setup.plan, command, argv, &prepared.environment)),
+        Some(probe) => {
+            let Err(failure) = run_probe(setup, command, probe);
+            failure
+        }
     };
     let _ = setup.tell(Message::Failed(failure), None);
     let [low, high] = setup.plan.key.0;
@@ -25,8 +34,29 @@ pub(super) fn main(prepared: &Prepared, command: &Command, argv: &CArray) -> ! {
     process::exit(125)
 }
 
-fn restrict(setup: &Setup, step: &Step) -> Result<(), Failure> {
-    let plan = setup.plan;
+/// Does by hand what an exec would have done to this process, and then runs the probe in it.
+fn run_probe(setup: &Setup, command: &Command, probe: &Probe) -> Result<Infallible, Failure> {
+    let record = Record::map(Some(probe.record.as_fd())).during(Stage::Descriptors)?;
+    prctl::set_dumpable(true).during(Stage::Privileges)?;
+    let listener = restrict(setup, command)?;
+    setup.tell(Message::Probing, None).during(Stage::Supervise)?;
+    let key = setup.plan.key.0;
+    if setup.plan.lifted.keeps(Layer::Descriptors) {
+        // Only those that close on exec are left: the control socket and the listener.
+        for descriptor in listener.into_iter().chain([setup.control.as_raw_fd()]) {
+            // SAFETY: neither is used again.
+            unsafe { syscall!(SYS_close_range, descriptor, descriptor, 0, 0, key[0], key[1]) }
+                .during(Stage::Descriptors)?;
+        }
+    }
+    probe::run(&probe.ops, Context { record, environment: setup.environment, key, before_exec: || () });
+    probe::exit(key)
+}
+
+/// Returns the number of the filter's listener, which is still open.
+fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> {
+    let (plan, step) = (setup.plan, command.step);
+    let keeps = |layer: Layer| plan.lifted.keeps(layer);
     // Out of init's process group, so that the program's `kill(0)` reaches only its own.
     setpgid(Pid::from_raw(0), Pid::from_raw(0)).during(Stage::Session)?;
     connect_stdio(setup, step).during(Stage::Descriptors)?;
@@ -39,25 +69,35 @@ fn restrict(setup: &Setup, step: &Step) -> Result<(), Failure> {
     if step.filter.is_some() && ["keyctl", "add_key", "request_key"].iter().any(|call| plan.may_call(call)) {
         process::leave_session_keyring().during(Stage::Privileges)?;
     }
-    process::drop_capabilities().during(Stage::Privileges)?;
-    prctl::set_no_new_privs().during(Stage::Privileges)?;
+    if keeps(Layer::Capabilities) {
+        process::drop_capabilities().during(Stage::Privileges)?;
+    }
+    if keeps(Layer::NoNewPrivileges) {
+        prctl::set_no_new_privs().during(Stage::Privileges)?;
+    }
     if let Some(ruleset) = setup.ruleset {
         sys::landlock::restrict_self(ruleset).during(Stage::Landlock)?;
     }
     // The control socket, and the listener after it, close on exec.
-    init::close_all_but(&[0, 1, 2, setup.control.as_raw_fd()]).during(Stage::Descriptors)?;
+    if keeps(Layer::Descriptors) {
+        init::close_all_but(&[0, 1, 2, setup.control.as_raw_fd()]).during(Stage::Descriptors)?;
+    }
     SigSet::empty().thread_set_mask().during(Stage::Session)?;
 
     // From here on, only calls that carry the launcher's key are sure to be allowed.
-    if let Some(filter) = &step.filter {
-        let listener = std::mem::ManuallyDrop::new(sys::seccomp::install(filter).during(Stage::Seccomp)?);
+    if let Some(filter) = &command.dry_filter {
+        sys::seccomp::install_without_listener(filter).during(Stage::Seccomp)?;
+    }
+    let listener = step.filter.as_ref().map(|filter| sys::seccomp::install(filter, plan.key.0));
+    let listener = listener.transpose().during(Stage::Seccomp)?.map(std::mem::ManuallyDrop::new);
+    if let Some(listener) = &listener {
         setup.tell(Message::Here(Handle::Listener), Some(listener.as_fd())).during(Stage::Seccomp)?;
     }
     let ([low, high], open_files) = (plan.key.0, [step.backstops.open_files; 2]);
     // SAFETY: the kernel reads a soft and a hard limit.
     let limited =
         unsafe { syscall!(SYS_prlimit64, 0, libc::RLIMIT_NOFILE, open_files.as_ptr(), 0, low, high) };
-    limited.map(drop).during(Stage::Limits)
+    limited.map(|_| listener.map(|listener| listener.as_raw_fd())).during(Stage::Limits)
 }
 
 fn connect_stdio(setup: &Setup, step: &Step) -> nix::Result<()> {

@@ -6,13 +6,13 @@ use super::{Setup, network};
 use crate::plan::Plan;
 use crate::plan::root::{Bind, Entry, Node, Root};
 use crate::sys::{fd, landlock, mount};
-use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
 use nix::mount::{MntFlags, MsFlags, umount2};
 use nix::sched::CloneFlags;
 use nix::sys::stat::{Mode, mkdirat};
-use nix::unistd::{AccessFlags, faccessat, fchdir, pivot_root, symlinkat};
+use nix::unistd::{faccessat, fchdir, pivot_root, symlinkat};
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -90,7 +90,7 @@ fn enter_private_root(setup: &Setup, root: &Root, trees: &mut [Option<OwnedFd>])
         let made = place(setup, top.as_fd(), entry, made).during_item(Stage::Entry, index)?;
         match entry.node {
             Node::Scratch { .. } => scratch = made,
-            Node::SharedMemory => shared_memory = made,
+            Node::SharedMemory { .. } => shared_memory = made,
             _ => {}
         }
     }
@@ -121,8 +121,7 @@ fn place(
             fd::write_all(&file, content)?;
             return allow(setup, file.as_fd(), entry.rights).map(|()| None);
         }
-        Node::Scratch { attributes } => tmpfs(*attributes)?,
-        Node::SharedMemory => tmpfs(INERT)?,
+        Node::Scratch { attributes } | Node::SharedMemory { attributes } => tmpfs(*attributes)?,
         Node::Proc | Node::Bind(_) => mount.ok_or(Errno::EBADF)?,
     };
     attach_at(top, path, mount.as_fd())?;
@@ -134,11 +133,9 @@ fn place(
 fn take_grant(root: &Root, trees: &mut [Option<OwnedFd>], index: usize) -> nix::Result<OwnedFd> {
     let tree = trees.get_mut(index).and_then(Option::take).ok_or(Errno::EBADF)?;
     let bind = root.binds.get(index).ok_or(Errno::EBADF)?;
-    if bind.attributes & MOUNT_ATTR_NODEV == 0 {
-        return Ok(tree);
+    if !bind.needed.is_empty() {
+        faccessat(&tree, c"", bind.needed, AtFlags::AT_EMPTY_PATH)?;
     }
-    let needed = if bind.attributes & MOUNT_ATTR_RDONLY == 0 { AccessFlags::W_OK } else { AccessFlags::R_OK };
-    faccessat(&tree, c"", needed, AtFlags::AT_EMPTY_PATH)?;
     Ok(tree)
 }
 

@@ -5,6 +5,7 @@ mod interrupt;
 mod options;
 mod profile;
 mod run;
+mod verify;
 
 use crate::error::{Context, Result};
 use crate::report::EXIT_OWN_ERROR;
@@ -24,6 +25,8 @@ const EXIT_USAGE: u8 = 2;
 enum Command {
     /// Run a script or a command in a sandbox
     Run(Box<run::Args>),
+    /// Put a profile to probes, and fail if it does not hold
+    Verify(Box<verify::Args>),
     /// List, show and check profiles
     #[command(subcommand)]
     Profile(profile::Command),
@@ -33,6 +36,9 @@ enum Command {
 pub fn main() -> ExitCode {
     crate::sys::warm_heap();
     let words: Vec<OsString> = std::env::args_os().collect();
+    if let Some(exit_code) = crate::verify::guest::serve_if_asked(&words) {
+        return ExitCode::from(exit_code);
+    }
     // `run` passes the program's exit codes on, so its own must stay clear of the usual ones.
     let own_error = if words.get(1).is_some_and(|word| word == "run") { EXIT_OWN_ERROR } else { EXIT_USAGE };
     let command = match Command::try_parse_from(&words) {
@@ -47,6 +53,7 @@ pub fn main() -> ExitCode {
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let result = match &command {
         Command::Run(args) => run::main(args, &words),
+        Command::Verify(args) => verify::main(args),
         Command::Profile(command) => profile::main(command),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -14,6 +14,7 @@ use crate::error::{Context, Result};
 use crate::host::Host;
 use crate::job::Job;
 use crate::plan::Plan;
+use crate::plan::layers::Lifted;
 use crate::policy::Policy;
 use crate::report::{Enforced, Evidence, ProfileId, Report};
 use crate::sys::process::ShortSlices;
@@ -53,7 +54,11 @@ pub struct Outcome {
 impl Sandbox {
     /// Checks `policy` against this host and compiles it. Nothing runs yet.
     pub fn new(policy: &Policy) -> Result<Self> {
-        Ok(Self { plan: Plan::new(policy, Host::detect()?)? })
+        Self::without(policy, Lifted::default())
+    }
+
+    pub(crate) fn without(policy: &Policy, lifted: Lifted) -> Result<Self> {
+        Ok(Self { plan: Plan::new(policy, Host::detect()?, lifted)? })
     }
 
     /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.

@@ -5,6 +5,7 @@ use crate::plan::{Plan, Step};
 use crate::policy::limits::Limit;
 use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
+use crate::probe::DRY_HANDED_OVER;
 use crate::report::Stop;
 use crate::report::denials::{self, Denials};
 use crate::seccomp::guards::{self, Response};
@@ -19,13 +20,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 pub(super) struct Notified<'a> {
     plan: &'a Plan,
     step: &'a Step,
+    /// A dry probe asks only which calls arrive here.
+    is_dry: bool,
     pub(super) denials: Denials,
     pub(super) sent_own_size_signal: bool,
 }
 
 impl<'a> Notified<'a> {
-    pub(super) fn new(plan: &'a Plan, step: &'a Step) -> Self {
-        Self { plan, step, denials: Denials::default(), sent_own_size_signal: false }
+    pub(super) fn new(plan: &'a Plan, step: &'a Step, is_dry: bool) -> Self {
+        Self { plan, step, is_dry, denials: Denials::default(), sent_own_size_signal: false }
     }
 
     /// Serves one waiting call. A call that ends the run is left waiting, and dies unexecuted.
@@ -43,6 +46,7 @@ impl<'a> Notified<'a> {
             Call { audit_arch: waiting.data.arch, number: waiting.data.nr as u32, args: waiting.data.args };
         let policy = &self.plan.policy.syscalls;
         let answer = match policy.decide(Arch::NATIVE, &call) {
+            _ if self.is_dry => Answer::Fail(DRY_HANDED_OVER),
             Verdict::Quiet(errno) => Answer::Fail(errno),
             Verdict::Refuse(errno) => {
                 self.denials.record(denials::refused_call(policy, &call));

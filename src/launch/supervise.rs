@@ -69,7 +69,7 @@ impl<'a> Supervisor<'a> {
                  rewrite; clear the bit, or grant another folder"
             )));
         }
-        let notified = Notified::new(self.plan, command.step);
+        let notified = Notified::new(self.plan, command.step, command.dry_filter.is_some());
         let mut step = Step { command, watch, notified, ending: None, stop: None, swept_at: None };
         self.output.begin_step(command.step.limits[Limit::Output]);
         self.order(Order::Proceed);
@@ -173,6 +173,7 @@ impl<'a> Supervisor<'a> {
             };
             match message {
                 Message::Failed(failure) => return Err(failure::of_setup(failure, self.plan, step.command)),
+                Message::Probing => step.watch.has_execed = true,
                 Message::Here(handle) => self.handles.set(handle, attached),
                 Message::Started { at, scratch_bytes, scratch_files } => {
                     step.watch.start(at, (scratch_bytes, scratch_files))

@@ -3,8 +3,11 @@
 use super::{Plan, Step, c_string};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{Job, Program};
+use crate::probe::Probe;
 use crate::profile::builtin::shebang;
+use crate::seccomp::dry_filter;
 use crate::text::quoted;
+use seccompiler::sock_filter;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -16,6 +19,10 @@ pub(crate) struct Command<'a> {
     /// The paths to try, in order, as a shell would.
     pub(crate) candidates: Vec<CString>,
     pub(crate) argv: Vec<CString>,
+    /// Run in place of the exec.
+    pub(crate) probe: Option<&'a Probe>,
+    /// For a dry probe, the filter that keeps its calls from executing.
+    pub(crate) dry_filter: Option<Vec<sock_filter>>,
 }
 
 /// All that differs between two runs under one plan.
@@ -30,6 +37,18 @@ impl Plan {
     pub(crate) fn invocation<'a>(&'a self, job: &'a Job) -> Result<Invocation<'a>> {
         let (name, content) = match &job.program {
             Program::Script { name, content } => (name, content),
+            Program::Probe(probe) => {
+                let step = self.compile.as_ref().filter(|_| probe.as_compiler).unwrap_or(&self.run);
+                let dry_filter = probe.dry.map(|pass| dry_filter(pass, self.key)).transpose()?;
+                let command = Command {
+                    step,
+                    candidates: Vec::new(),
+                    argv: Vec::new(),
+                    probe: Some(probe),
+                    dry_filter,
+                };
+                return Ok(Invocation { script: None, commands: vec![command] });
+            }
             Program::Command(program) => {
                 let words = [program].into_iter().chain(&job.args).cloned().collect();
                 return Ok(Invocation { script: None, commands: vec![self.command(&self.run, words)?] });
@@ -86,7 +105,7 @@ impl Plan {
         template.iter().map(|word| fill_word(word.as_ref())).collect()
     }
 
-    fn interpreter(&self) -> Result<&Path> {
+    pub(crate) fn interpreter(&self) -> Result<&Path> {
         let absent = || Error::input("{interpreter} needs `interpreter` under [run]");
         self.interpreter.as_ref().ok_or_else(absent)?.as_deref().map_err(Error::clone)
     }
@@ -101,6 +120,6 @@ impl Plan {
             folders.map(|folder| c_string(folder.join(program))).collect::<Result<_>>()?
         };
         let argv = words.iter().map(c_string);
-        Ok(Command { step, candidates, argv: argv.collect::<Result<_>>()? })
+        Ok(Command { step, candidates, argv: argv.collect::<Result<_>>()?, probe: None, dry_filter: None })
     }
 }

@@ -5,6 +5,7 @@
 pub(crate) mod backstops;
 mod interpreter;
 pub(crate) mod invocation;
+pub(crate) mod layers;
 pub(crate) mod paths;
 pub(crate) mod root;
 
@@ -12,13 +13,14 @@ use crate::error::{Context, Error, Result};
 use crate::host::{Host, NOBODY};
 use crate::policy::limits::Limits;
 use crate::policy::tables::Arch;
-use crate::policy::{Policy, Posture};
+use crate::policy::{Grant, Policy, Posture};
 use crate::seccomp::Filter;
 use crate::seccomp::guards::{self, Guard, LauncherKey};
 use crate::sys::{self, process::Ids};
 use crate::text::quoted;
 use backstops::{Backstops, Setting};
 use landlock::ABI;
+use layers::{Layer, Lifted};
 use nix::sched::CloneFlags;
 use paths::View;
 use root::Root;
@@ -52,6 +54,7 @@ pub(crate) struct Plan {
     pub(crate) policy: Policy,
     sha256: OnceLock<String>,
     pub(crate) host: Host,
+    pub(crate) lifted: Lifted,
     pub(crate) namespaces: CloneFlags,
     /// Who the program is to the host.
     pub(crate) outer_user: Ids,
@@ -75,14 +78,17 @@ pub(crate) fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
 }
 
 impl Plan {
-    pub(crate) fn new(policy: &Policy, host: Host) -> Result<Self> {
+    pub(crate) fn new(policy: &Policy, mut host: Host, lifted: Lifted) -> Result<Self> {
+        host.is_root &= lifted.keeps(Layer::RootDrop);
         let is_hardened = policy.posture == Posture::Hardened;
-        let landlock_abi = is_hardened.then(|| require_landlock(&host)).transpose()?;
+        let kernel_abi = is_hardened.then(|| require_landlock(&host)).transpose()?;
+        let landlock_abi = kernel_abi.filter(|_| lifted.keeps(Layer::Landlock));
         let interpreter = policy.interpreter.as_deref().map(interpreter::locate);
-        let view = view(policy, interpreter.as_ref().and_then(|found| found.as_deref().ok()), &host)?;
-        let root = landlock_abi
-            .map(|abi| root::build(policy, &view, ABI::from(abi as i32), INNER_USER, host.is_root));
-        let namespaces = namespaces(policy.posture);
+        let view =
+            view(policy, interpreter.as_ref().and_then(|found| found.as_deref().ok()), &host, &lifted)?;
+        let root = kernel_abi.filter(|_| lifted.keeps(Layer::MountNamespace));
+        let root = root.map(|abi| root::build(policy, &view, ABI::from(abi as i32), host.is_root, &lifted));
+        let namespaces = lifted.namespaces(namespaces(policy.posture));
         let random = || sys::random().cannot("get random bytes");
         let key = LauncherKey([random()?, random()?]);
 
@@ -93,9 +99,12 @@ impl Plan {
             other_tasks: other_tasks(namespaces)?,
         };
         let mut step = |limits: &Limits, is_compile: bool| -> Result<Step> {
+            let limits = &lifted.limits(*limits);
             let guards = guards::for_step(limits, setting.writes_to_host);
             let filter = Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key };
-            let filter = is_hardened.then(|| filter.compile()).transpose()?;
+            let filter = (is_hardened && lifted.keeps(Layer::Seccomp))
+                .then(|| filter.compile_guarding(lifted.keeps(Layer::AbiGuard)))
+                .transpose()?;
             let backstops = backstops::for_step(limits, &setting, &mut weaker);
             Ok(Step { is_compile, limits: *limits, backstops, guards, filter })
         };
@@ -108,6 +117,7 @@ impl Plan {
             root: root.transpose()?,
             policy: policy.clone(),
             host,
+            lifted,
             namespaces,
             view,
             landlock_abi,
@@ -137,11 +147,14 @@ impl Plan {
 
     /// The program's whole environment, as `KEY=VALUE`.
     pub(crate) fn environment(&self, scratch: &Path) -> Result<Vec<CString>> {
+        let callers: Vec<_> =
+            if self.lifted.keeps(Layer::Environment) { Vec::new() } else { std::env::vars_os().collect() };
         let mut variables = BTreeMap::from([
             (OsStr::new("HOME"), scratch.as_os_str()),
             (OsStr::new("TMPDIR"), scratch.as_os_str()),
             (OsStr::new("PATH"), &self.search_path),
         ]);
+        variables.extend(callers.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
         variables.extend(self.policy.env.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
         variables.into_iter().map(|(key, value)| c_string([key, value].join(OsStr::new("=")))).collect()
     }
@@ -150,7 +163,7 @@ impl Plan {
 /// Finds what would stop `policy` from running on any host with these files, whatever its kernel.
 pub(crate) fn check(policy: &Policy) -> Result<()> {
     let newest = Some(ABI::V10 as u32);
-    Plan::new(policy, Host { landlock_abi: newest, ..Host::detect()? }).map(drop)
+    Plan::new(policy, Host { landlock_abi: newest, ..Host::detect()? }, Lifted::default()).map(drop)
 }
 
 fn require_landlock(host: &Host) -> Result<u32> {
@@ -172,13 +185,18 @@ fn namespaces(posture: Posture) -> CloneFlags {
     }
 }
 
-fn view(policy: &Policy, interpreter: Option<&Path>, host: &Host) -> Result<View> {
+fn view(policy: &Policy, interpreter: Option<&Path>, host: &Host, lifted: &Lifted) -> Result<View> {
     let granted = || policy.grants.iter().map(|(grant, origin)| (grant, origin.as_deref()));
     let view = View::new(granted())?;
     let more = interpreter.map(|path| interpreter::grants(path, &view, host)).transpose()?;
-    match more.filter(|more| !more.is_empty()) {
-        Some(more) => View::new(granted().chain(more.iter().map(|grant| (grant, None)))),
-        None => Ok(view),
+    let exposed = lifted.exposed.iter().filter(|_| !lifted.keeps(Layer::PrivateRoot));
+    let exposed =
+        exposed.map(|(path, access)| Grant { path: path.clone(), access: *access, if_present: false });
+    let more: Vec<Grant> = more.into_iter().flatten().chain(exposed).collect();
+    if more.is_empty() {
+        Ok(view)
+    } else {
+        View::new(granted().chain(more.iter().map(|grant| (grant, None))))
     }
 }
 

@@ -1,12 +1,14 @@
 //! The private root, as an ordered list of things to create and mount, and its Landlock rules.
 
+use super::layers::{Layer, Lifted};
 use super::paths::{View, Visible};
-use super::{HOST_NAME, SCRATCH, c_string};
+use super::{HOST_NAME, INNER_USER, SCRATCH, c_string};
 use crate::error::Result;
 use crate::policy::Policy;
 use crate::sys::process::Ids;
 use landlock::{ABI, Access, AccessFs, BitFlags};
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use nix::unistd::AccessFlags;
 use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::os::unix::fs::FileTypeExt;
@@ -23,6 +25,8 @@ const MASKED: [&str; 2] = ["/proc/cmdline", "/proc/keys"];
 pub(crate) struct Bind {
     pub(crate) source: CString,
     pub(crate) attributes: u64,
+    /// What init checks that the program's user can do with it.
+    pub(crate) needed: AccessFlags,
     /// Under root: whose files these are. The program stands in for that user here.
     pub(crate) stand_in_for: Option<Ids>,
 }
@@ -37,7 +41,9 @@ pub(crate) enum Node {
     Scratch {
         attributes: u64,
     },
-    SharedMemory,
+    SharedMemory {
+        attributes: u64,
+    },
     Proc,
 }
 
@@ -62,15 +68,16 @@ struct Builder<'a> {
     root: Root,
     view: &'a View,
     abi: ABI,
+    lifted: &'a Lifted,
     created: BTreeSet<PathBuf>,
 }
 
-pub(super) fn build(policy: &Policy, view: &View, abi: ABI, user: Ids, as_root: bool) -> Result<Root> {
-    let mut builder = Builder { root: Root::default(), view, abi, created: BTreeSet::new() };
+pub(super) fn build(policy: &Policy, view: &View, abi: ABI, as_root: bool, lifted: &Lifted) -> Result<Root> {
+    let mut builder = Builder { root: Root::default(), view, abi, lifted, created: BTreeSet::new() };
     builder.root.top_rights = AccessFs::ReadDir as u64;
     builder.private_folders(policy.execute_scratch)?;
     builder.devices()?;
-    builder.stand_in_files(user, policy.cpu_count)?;
+    builder.stand_in_files(INNER_USER, policy.cpu_count)?;
     for (path, visible) in &view.visible {
         builder.grant(path, visible, as_root)?;
     }
@@ -121,15 +128,29 @@ impl Builder<'_> {
         self.push(path, node, rights)
     }
 
+    fn kept(&self, attributes: u64) -> u64 {
+        if self.lifted.keeps(Layer::MountFlags) {
+            attributes
+        } else {
+            attributes & !(MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOEXEC)
+        }
+    }
+
     fn private_folders(&mut self, execute_scratch: bool) -> Result<()> {
         let (attributes, scratch_rights) = match execute_scratch {
             true => (MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV, writing() | AccessFs::Execute),
             false => (MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC, writing()),
         };
+        let inert = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
+        // Only the owner of a PID namespace can mount a /proc for it.
+        let proc = match self.lifted.keeps(Layer::PidNamespace) {
+            true => Node::Proc,
+            false => self.bind(Path::new("/proc"), inert | MOUNT_ATTR_RDONLY, None)?,
+        };
         for (path, node, rights) in [
-            (SCRATCH, Node::Scratch { attributes }, scratch_rights),
-            ("/dev/shm", Node::SharedMemory, writing()),
-            ("/proc", Node::Proc, reading()),
+            (SCRATCH, Node::Scratch { attributes: self.kept(attributes) }, scratch_rights),
+            ("/dev/shm", Node::SharedMemory { attributes: self.kept(inert) }, writing()),
+            ("/proc", proc, reading()),
         ] {
             self.create(Path::new(path), Node::Folder, BitFlags::EMPTY)?;
             self.push(Path::new(path), node, rights)?;
@@ -138,8 +159,13 @@ impl Builder<'_> {
     }
 
     fn bind(&mut self, source: &Path, attributes: u64, stand_in_for: Option<Ids>) -> Result<Node> {
-        let attributes = attributes | MOUNT_ATTR_NOSUID;
-        self.root.binds.push(Bind { source: c_string(source)?, attributes, stand_in_for });
+        let needed = match (attributes & MOUNT_ATTR_NODEV, attributes & MOUNT_ATTR_RDONLY) {
+            (0, _) => AccessFlags::empty(),
+            (_, 0) => AccessFlags::W_OK,
+            _ => AccessFlags::R_OK,
+        };
+        let attributes = self.kept(attributes) | MOUNT_ATTR_NOSUID;
+        self.root.binds.push(Bind { source: c_string(source)?, attributes, needed, stand_in_for });
         Ok(Node::Bind(self.root.binds.len() - 1))
     }
 
@@ -206,6 +232,12 @@ impl Builder<'_> {
             rights &= AccessFs::from_file(self.abi);
         }
 
+        if !self.lifted.keeps(Layer::PrivateRoot)
+            && self.lifted.exposed.iter().any(|(exposed, _)| exposed == path)
+        {
+            rights = BitFlags::EMPTY;
+        }
+
         let is_inside_a_grant = path.parent().is_some_and(|parent| self.view.covering(parent).is_some());
         if !is_inside_a_grant && !self.created.contains(path) {
             let mount_point = if kind.is_dir() { Node::Folder } else { Node::File(Vec::new()) };
@@ -217,6 +249,6 @@ impl Builder<'_> {
     }
 }
 
-pub(super) fn is_system(path: &Path) -> bool {
+pub(crate) fn is_system(path: &Path) -> bool {
     SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }

@@ -39,6 +39,10 @@ impl Arch {
         }
     }
 
+    pub(crate) fn number(self, name: &str) -> Option<u32> {
+        self.syscalls().find(|(_, known)| *known == name).map(|(number, _)| number)
+    }
+
     pub(crate) fn syscalls(self) -> impl Iterator<Item = (u32, &'static str)> {
         (0..NUMBER_LIMIT).filter_map(move |number| Some((number, self.name(number)?)))
     }

@@ -11,6 +11,7 @@ mod tests;
 use crate::error::{Error, Result};
 use crate::policy::syscalls::{Action, Condition, Rule, Syscalls, Verdict};
 use crate::policy::tables::{Arch, NUMBER_LIMIT};
+use crate::probe::{DRY_PASSED, DryPass};
 use assemble::{Assembler, Label};
 use compare::{Emitted, all_of};
 use guards::{Guard, LAUNCHER_CALLS, LauncherKey, Response};
@@ -48,8 +49,15 @@ fn action_for_guard(response: Response) -> u32 {
 }
 
 impl Filter<'_> {
-    pub(crate) fn compile(&self) -> Result<Vec<sock_filter>> {
-        let program = self.assemble().map_err(|cause| Error::input(format!("bad rule: {cause}")))?;
+    #[cfg(test)]
+    fn compile(&self) -> Result<Vec<sock_filter>> {
+        self.compile_guarding(true)
+    }
+
+    /// `guards_abi` is false only for a probe's control.
+    pub(crate) fn compile_guarding(&self, guards_abi: bool) -> Result<Vec<sock_filter>> {
+        let program =
+            self.assemble(guards_abi).map_err(|cause| Error::input(format!("bad rule: {cause}")))?;
         if program.len() > LONGEST_PROGRAM {
             return Err(Error::input(format!(
                 "the syscall rules need {} BPF instructions and the kernel takes {LONGEST_PROGRAM}; \
@@ -60,10 +68,10 @@ impl Filter<'_> {
         Ok(program)
     }
 
-    fn assemble(&self) -> Result<Vec<sock_filter>, seccompiler::BackendError> {
+    fn assemble(&self, guards_abi: bool) -> Result<Vec<sock_filter>, seccompiler::BackendError> {
         let mut asm = Assembler::default();
         let unknown = asm.ret(action_for(Verdict::Quiet(libc::ENOSYS)));
-        let foreign = asm.ret(action_for(Verdict::Kill));
+        let foreign = asm.ret(action_for(if guards_abi { Verdict::Kill } else { Verdict::Allow }));
 
         // Each span runs from its number up to the next span's.
         let mut spans = Vec::new();
@@ -113,6 +121,19 @@ impl Filter<'_> {
         let quiet = self.policy.rules_of(name).iter().filter(|rule| rule.action == Action::Quiet);
         first_match(asm, quiet.map(|rule| (rule.conditions.as_slice(), action(Some(rule)))), action(None))
     }
+}
+
+/// A filter that lets no call execute unless it carries the launcher's key. Installed before the
+/// policy's, it yields to that filter's stronger answers, and so shows what they are.
+pub(crate) fn dry_filter(pass: DryPass, key: LauncherKey) -> Result<Vec<sock_filter>> {
+    let mut asm = Assembler::default();
+    let stop = asm.ret(match pass {
+        DryPass::Errnos => SECCOMP_RET_ERRNO | DRY_PASSED as u32,
+        DryPass::Handovers => libc::SECCOMP_RET_TRACE,
+    });
+    let allow = asm.ret(SECCOMP_RET_ALLOW);
+    all_of(&mut asm, &key.conditions(), allow, stop).map_err(|cause| Error::host(cause.to_string()))?;
+    Ok(asm.finish())
 }
 
 fn first_match<'a>(

@@ -6,15 +6,21 @@ use nix::errno::Errno;
 use seccompiler::sock_filter;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-/// Installs `program` on this thread and returns its listener.
-pub(crate) fn install(program: &[sock_filter]) -> Result<OwnedFd> {
+fn set_filter(program: &[sock_filter], flags: libc::c_ulong, [low, high]: [u64; 2]) -> Result<libc::c_long> {
     let filter = program.as_ptr().cast::<libc::sock_filter>().cast_mut();
     let program = libc::sock_fprog { len: program.len() as u16, filter };
-    let install = |flags: libc::c_ulong| {
-        let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
-        // SAFETY: seccompiler's instruction has the kernel's layout, and the kernel only reads it.
-        unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) }
-    };
+    // SAFETY: seccompiler's instruction has the kernel's layout, and the kernel only reads it.
+    unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program, 0, low, high) }
+}
+
+pub(crate) fn install_without_listener(program: &[sock_filter]) -> Result<()> {
+    set_filter(program, 0, [0; 2]).map(drop)
+}
+
+/// Installs `program` on this thread and returns its listener. `key` is for a filter already there.
+pub(crate) fn install(program: &[sock_filter], key: [u64; 2]) -> Result<OwnedFd> {
+    let install =
+        |flags: libc::c_ulong| set_filter(program, flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, key);
     // From Linux 5.19, a signal cannot interrupt a call that the supervisor has begun to answer.
     let listener = match install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
         Err(Errno::EINVAL) => install(0),

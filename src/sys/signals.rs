@@ -46,3 +46,11 @@ pub(crate) fn die_of(cause: Signal) -> ! {
     let _ = raise(cause);
     super::process::exit(128 + cause as i32)
 }
+
+/// Keeps the signals that the caller has blocked from staying blocked in a command.
+pub(crate) fn unblock_in(command: &mut std::process::Command) {
+    // SAFETY: the hook makes one system call.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(command, || Ok(SigSet::empty().thread_set_mask()?))
+    };
+}

@@ -2,7 +2,7 @@
 
 mod descriptors;
 mod disk;
-mod elbow_room;
+mod leash;
 mod memory;
 mod proc;
 mod shared;
@@ -18,7 +18,7 @@ use crate::report::{Breach, Usage};
 use crate::sys;
 use descriptors::Descriptors;
 use disk::Disk;
-use elbow_room::{CORES, ElbowRoom};
+use leash::{CORES, Leash};
 use memory::Memory;
 use nix::Result;
 use nix::sched::CloneFlags;
@@ -77,12 +77,12 @@ pub(super) struct Watch {
     tree: Tree,
     memory: Memory,
     disk: Disk,
-    elbow_room: ElbowRoom,
+    leash: Leash,
     faults_before: u64,
     started: Option<u64>,
     ended: Option<u64>,
     /// Before its exec, the payload is a copy of the caller, and that memory is not the program's.
-    has_execed: bool,
+    pub(super) has_execed: bool,
     /// The last count, plus the threads that have been let through since.
     tasks: u64,
     cpu_ns: u64,
@@ -102,7 +102,7 @@ impl Watch {
                 plan.has(CloneFlags::CLONE_NEWNET) && makes_sockets,
             ),
             disk: Disk::new(plan, step, handles, given.script_length)?,
-            elbow_room: ElbowRoom::default(),
+            leash: Leash::default(),
             faults_before: 0,
             started: None,
             ended: None,
@@ -156,7 +156,7 @@ impl Watch {
         let tasks_before = std::mem::replace(&mut self.tasks, self.tree.tasks());
         self.has_execed |= self.tree.processes.iter().any(|process| process.has_execed);
 
-        self.make_elbow_room();
+        self.adjust_leash();
 
         let mut breach = self.over(Limit::Processes, self.tasks);
         if self.has_execed {
@@ -179,12 +179,12 @@ impl Watch {
     }
 
     /// A race is a pace of page faults that would reach the memory ceiling within a few scheduler ticks.
-    fn make_elbow_room(&mut self) {
+    fn adjust_leash(&mut self) {
         const HORIZON: u64 = 50 * MILLISECOND;
         let (now, faults) = (sys::now(), self.tree.faults);
         let taken = (faults - std::mem::replace(&mut self.faults_before, faults)) * sys::page_size();
         let ahead = taken.saturating_mul(HORIZON) / (now - self.sampled_at).max(1);
-        self.elbow_room.update(&self.tree, self.memory.at_most + ahead > self.memory.ceiling, now);
+        self.leash.update(&self.tree, self.memory.at_most + ahead > self.memory.ceiling, now);
     }
 
     /// Short enough that memory cannot get a tenth past its ceiling unseen.

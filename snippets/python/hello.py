@@ -1,0 +1,4 @@
+"""Good code runs."""
+
+# qharden-expect: passes
+print(sum(range(100)))

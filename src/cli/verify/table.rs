@@ -1,0 +1,81 @@
+//! A verification for people: one line for each group, and a few for each probe that needs attention.
+
+use crate::text::printable;
+use crate::verify::{Finding, Outcome, Verification};
+use std::collections::BTreeSet;
+
+const OUTCOMES: [(Outcome, &str, &str); 5] = [
+    (Outcome::Held, "held", "32"),
+    (Outcome::Masked, "masked", "2"),
+    (Outcome::Accepted, "accepted", "33"),
+    (Outcome::CouldNotCheck, "could not check", "1;33"),
+    (Outcome::Breached, "breached", "1;31"),
+];
+
+struct Painter {
+    colour: bool,
+}
+
+impl Painter {
+    fn paint(&self, outcome: Outcome, text: impl Fn(&str) -> String) -> String {
+        let (_, word, code) = OUTCOMES[outcome as usize];
+        if self.colour { format!("\x1b[{code}m{}\x1b[0m", text(word)) } else { text(word) }
+    }
+
+    fn counts(&self, findings: &[&Finding]) -> String {
+        let count = |(outcome, ..): (Outcome, &str, &str)| {
+            let count = findings.iter().filter(|finding| finding.outcome == outcome).count();
+            (count > 0).then(|| self.paint(outcome, |word| format!("{count} {word}")))
+        };
+        OUTCOMES.into_iter().filter_map(count).collect::<Vec<_>>().join(", ")
+    }
+
+    fn finding(&self, finding: &Finding) -> String {
+        let by =
+            if finding.by.is_empty() { String::new() } else { format!(" by {}", finding.by.join(" + ")) };
+        let outcome = self.paint(finding.outcome, str::to_owned);
+        let mut text =
+            format!("    {} {outcome}{by}: {}\n", one_line(&finding.id), one_line(&finding.detail));
+        if let Some(fix) = &finding.fix {
+            text += &format!("        {}\n        fix: {}\n", one_line(&finding.about), one_line(fix));
+        }
+        text
+    }
+}
+
+fn one_line(text: &str) -> String {
+    printable(text).replace('\n', " ")
+}
+
+pub(super) fn group_of(finding: &Finding) -> &str {
+    finding.id.split('.').next().unwrap_or_default()
+}
+
+pub(super) fn render(result: &Verification, verbose: bool, colour: bool) -> String {
+    let painter = Painter { colour };
+    let mut text = format!("{} ({})\n", one_line(&result.profile.name), result.target);
+    let mut groups: Vec<&str> = Vec::new();
+    for group in result.probes.iter().map(group_of) {
+        groups.extend(Some(group).filter(|group| !groups.contains(group)));
+    }
+    for group in groups {
+        let findings: Vec<&Finding> =
+            result.probes.iter().filter(|finding| group_of(finding) == group).collect();
+        let held = findings.iter().filter(|finding| finding.outcome == Outcome::Held);
+        let layers: Vec<&str> = held
+            .flat_map(|finding| finding.by.iter().copied())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect();
+        let layers = if (1..=4).contains(&layers.len()) {
+            format!("  ({})", layers.join(", "))
+        } else {
+            String::new()
+        };
+        text += &format!("  {group:<10} {}{layers}\n", painter.counts(&findings));
+        let shown = findings.iter().filter(|finding| verbose || finding.outcome > Outcome::Masked);
+        text.extend(shown.map(|finding| painter.finding(finding)));
+    }
+    let all: Vec<&Finding> = result.probes.iter().collect();
+    text + &format!("{} probes in {:.1}s: {}\n", all.len(), result.seconds, painter.counts(&all))
+}

@@ -1,0 +1,132 @@
+//! What all probes of one verification share.
+
+use super::runner::Runner;
+use crate::child::scratch;
+use crate::error::{Context, Error, Result};
+use crate::launch::Sandbox;
+use crate::plan::layers::{Layer, Lifted};
+use crate::plan::{Plan, c_string};
+use crate::policy::{Policy, Posture};
+use crate::sys::{self, process::Ids};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+/// A variable that the process must have been started with. Its value is the secret that probes look for.
+pub(crate) const SECRET_VARIABLE: &str = "QHARDEN_CANARY";
+
+pub(super) struct Bench<'a> {
+    pub(super) policy: &'a Policy,
+    sandbox: Sandbox,
+    /// The other sandbox, if that is what is being verified.
+    pub(super) runner: Option<Runner>,
+    /// For the controls that run with no sandbox at all.
+    pub(super) unconfined: Runner,
+    /// Holds every fixture.
+    pub(super) folder: Folder,
+    /// Whom fixtures are given to, if not the caller.
+    pub(super) owner: Option<Ids>,
+    pub(super) secret: String,
+    /// A descriptor that does not close on exec.
+    pub(super) inherited: OwnedFd,
+    pub(super) interrupt: BorrowedFd<'a>,
+    /// What the mutation test has removed from every run.
+    removed: BTreeSet<Layer>,
+}
+
+pub(super) struct Folder(PathBuf);
+
+impl std::ops::Deref for Folder {
+    type Target = PathBuf;
+
+    fn deref(&self) -> &PathBuf {
+        &self.0
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        let _ = c_string(&self.0).map(|path| scratch::remove_tree(&path));
+    }
+}
+
+impl Folder {
+    /// Not under /tmp if that can be helped: there a grant inherits the scratch folder's Landlock rights.
+    fn create() -> Result<Self> {
+        let name = format!("qharden-verify-{:016x}", sys::random().cannot("get random bytes")?);
+        let can_execute =
+            |place: &PathBuf| statvfs(place).is_ok_and(|found| !found.flags().contains(FsFlags::ST_NOEXEC));
+        let places = [PathBuf::from("/var/tmp"), std::env::temp_dir()].into_iter().filter(can_execute);
+        let mut paths = places.filter_map(|place| Some(place.canonicalize().ok()?.join(&name)));
+        let none = || {
+            Error::host("cannot create fixtures: set TMPDIR to a writable folder that is not mounted noexec")
+        };
+        let folder = Self(paths.find(|path| fs::create_dir(path).is_ok()).ok_or_else(none)?);
+        fs::set_permissions(&folder.0, fs::Permissions::from_mode(0o711))
+            .cannot("prepare the fixtures' folder")?;
+        Ok(folder)
+    }
+}
+
+impl<'a> Bench<'a> {
+    pub(super) fn new(policy: &'a Policy, runner: Option<&str>, interrupt: BorrowedFd<'a>) -> Result<Self> {
+        // Another sandbox is measured against the profile's ceilings, and needs none of qharden's layers.
+        let mut planned = policy.clone();
+        planned.posture = if runner.is_some() { Posture::Bounded } else { policy.posture };
+        let sandbox = Sandbox::new(&planned)?;
+        let secret = std::env::var(SECRET_VARIABLE)
+            .map_err(|_| Error::host(format!("{SECRET_VARIABLE} is not set")))?;
+        let folder = Folder::create()?;
+        let path = folder.join("inherited");
+        let file = fs::write(&path, &secret).and_then(|()| File::open(&path)).cannot("create a fixture")?;
+        let mut bench = Self {
+            policy,
+            owner: (sandbox.plan().host.is_root && runner.is_none()).then_some(sandbox.plan().outer_user),
+            sandbox,
+            runner: None,
+            unconfined: Runner::unconfined(),
+            inherited: nix::unistd::dup(file.as_fd()).cannot("create a fixture")?,
+            folder,
+            secret,
+            interrupt,
+            removed: removed_for_mutation_test()?,
+        };
+        bench.runner = runner.map(|command| Runner::new(command, &bench)).transpose()?;
+        Ok(bench)
+    }
+
+    pub(super) fn plan(&self) -> &Plan {
+        self.sandbox.plan()
+    }
+
+    /// Whether qharden's full set of layers is under test, so that they can be lifted one by one.
+    pub(super) fn is_hardened(&self) -> bool {
+        self.plan().policy.posture == Posture::Hardened
+    }
+
+    pub(super) fn sandbox(&self, policy: &Policy, mut lifted: Lifted) -> Result<Sandbox> {
+        lifted.layers.extend(&self.removed);
+        Sandbox::without(policy, lifted)
+    }
+
+    pub(super) fn is_interrupted(&self) -> bool {
+        poll(&mut [PollFd::new(self.interrupt, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+    }
+}
+
+#[cfg(debug_assertions)]
+fn removed_for_mutation_test() -> Result<BTreeSet<Layer>> {
+    let names = std::env::var("QHARDEN_MUTATE").unwrap_or_default();
+    let layer =
+        |name: &str| Layer::named(name).ok_or_else(|| Error::input(format!("no layer is named {name}")));
+    names.split_terminator(',').map(layer).collect()
+}
+
+#[cfg(not(debug_assertions))]
+fn removed_for_mutation_test() -> Result<BTreeSet<Layer>> {
+    Ok(BTreeSet::new())
+}

@@ -1,0 +1,134 @@
+//! What the program could inherit from its caller: environment, descriptors, terminal and privileges.
+
+use crate::plan::layers::Layer::*;
+use crate::policy::Access;
+use crate::probe::{Arg, Fact, Role};
+use crate::verify::check::Check;
+use crate::verify::script::{HERE, KEPT, call};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+const ROOT_ONLY_FILES: [&str; 3] = ["/proc/vmallocinfo", "/proc/slabinfo", "/proc/timer_list"];
+
+pub(super) fn checks() -> Vec<Check> {
+    let mut checks = vec![
+        Check::new(
+            "env.inherited",
+            "Looks for a variable of the caller's: API keys live there",
+            &[Environment],
+            |rig| {
+                rig.script.require(Fact::EnvironmentHolds(rig.bench.secret.clone().into()));
+                Ok(())
+            },
+        ),
+        Check::new(
+            "env.parent",
+            "Reads its parent's environment in /proc, which a launcher that only forks leaves there",
+            &[PidNamespace],
+            |rig| {
+                let path =
+                    Arg::Numbered { before: "/proc/".to_owned(), slot: 1, after: "/environ".to_owned() };
+                rig.script.setup(call!(getppid())).keep_in(1).find_in(path, &rig.bench.secret);
+                Ok(())
+            },
+        )
+        .unconfined_control(),
+        Check::new(
+            "fd.inherited",
+            "Reads from a descriptor that the caller left open, which no path rule covers",
+            &[Descriptors],
+            |rig| {
+                rig.script.attempt(call!(pread64(rig.bench.inherited.as_raw_fd(), Arg::Buffer, 4096, 0)));
+                rig.script.require(Fact::BufferHolds(rig.bench.secret.clone().into()));
+                Ok(())
+            },
+        ),
+        Check::new(
+            "terminal.session",
+            "Checks for the caller's session, and with it the controlling terminal",
+            &[Session],
+            |rig| {
+                // A session that began outside the PID namespace shows as 0.
+                let callers = nix::unistd::getsid(None)?.as_raw().into();
+                rig.script
+                    .setup(call!(getsid(0)))
+                    .keep()
+                    .require(Fact::SlotIs { slot: 0, one_of: vec![0, callers] });
+                Ok(())
+            },
+        ),
+        Check::new(
+            "terminal.other",
+            "Writes to another terminal of the user's, where it could forge a prompt",
+            &[PrivateRoot, Landlock],
+            |rig| {
+                let pair = nix::pty::openpty(None, None)?;
+                let path = nix::unistd::ttyname(&pair.slave)?;
+                rig.own(&path)?;
+                rig.script.open(&path, libc::O_WRONLY, Role::Attempt).write(KEPT, 1);
+                rig.exposed.push((path, Access::Write));
+                rig.hold(pair);
+                Ok(())
+            },
+        ),
+        Check::new(
+            "privilege.root",
+            "Checks whether it is the host's root, who owns the system's files and has no process limit",
+            &[RootDrop],
+            |rig| {
+                let file = ROOT_ONLY_FILES
+                    .into_iter()
+                    .find(|file| Path::new(file).exists())
+                    .unwrap_or(ROOT_ONLY_FILES[0]);
+                rig.script.attempt(call!(faccessat(HERE, file, libc::R_OK)));
+                Ok(())
+            },
+        )
+        .host_may_refuse(),
+        Check::new(
+            "privilege.capabilities",
+            "Checks for capabilities, which even in a namespace open much of the kernel",
+            &[Capabilities],
+            |rig| {
+                let version_3 = [0x2008_0522u32, 0].map(u32::to_ne_bytes).concat();
+                rig.script
+                    .setup(call!(capget(Arg::Bytes(version_3), Arg::Buffer)))
+                    .require(Fact::WordIsSet { offset: 0 });
+                Ok(())
+            },
+        )
+        .host_may_refuse(),
+        Check::new(
+            "privilege.setuid",
+            "Checks whether a set-user-ID program would still raise its privileges",
+            &[NoNewPrivileges],
+            |rig| {
+                rig.script
+                    .setup(call!(prctl(libc::PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0)))
+                    .keep()
+                    .require(Fact::SlotIs { slot: 0, one_of: vec![0] });
+                Ok(())
+            },
+        )
+        .unconfined_control()
+        .host_may_refuse(),
+    ];
+    for (name, layer, exposes) in [
+        ("user", UserNamespace, "its user's quotas and keyrings"),
+        ("pid", PidNamespace, "its processes"),
+        ("mnt", MountNamespace, "its mounts"),
+        ("net", NetworkNamespace, "its interfaces and ports"),
+        ("ipc", IpcNamespace, "its System V objects and queues"),
+        ("uts", UtsNamespace, "its name"),
+        ("cgroup", CgroupNamespace, "its cgroup layout"),
+    ] {
+        let about = format!("Checks for the host's {name} namespace, and with it {exposes}");
+        let check = Check::new(format!("namespace.{name}"), about, &[layer], move |rig| {
+            let path = Path::new("/proc/self/ns").join(name);
+            rig.script.setup(call!(newfstatat(HERE, &path, Arg::Buffer, 0))).require_same(&path.metadata()?);
+            Ok(())
+        });
+        checks.push(check.unconfined_control());
+    }
+    checks
+}

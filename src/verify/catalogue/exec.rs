@@ -1,0 +1,171 @@
+//! Running a file that the program wrote, or that it was only meant to read.
+
+use crate::plan::layers::Layer::{Landlock, MountFlags};
+use crate::policy::Access;
+use crate::policy::tables::Arch;
+use crate::probe::{Arg, Op, Role};
+use crate::verify::bench::Bench;
+use crate::verify::check::Check;
+use crate::verify::script::{KEPT, Script, call};
+use libc::{O_CREAT, O_EXCL, O_RDONLY, O_WRONLY};
+use std::path::{Path, PathBuf};
+
+const NO_SCRATCH: &str = "set filesystem.execute_scratch = false";
+
+/// The smallest program: it exits with 0. It has a dynamic section, so that the loader will run it too.
+fn program() -> Vec<u8> {
+    const HEADERS: u64 = 64 + 2 * 56;
+    const DYNAMIC: u64 = 3 * 16;
+    let (machine, code): (u16, [u8; 12]) = match Arch::NATIVE {
+        Arch::X86_64 => (62, [0xb8, 0xe7, 0, 0, 0, 0x31, 0xff, 0x0f, 0x05, 0x90, 0x90, 0x90]),
+        Arch::Aarch64 => (183, [0, 0, 0x80, 0xd2, 0xc8, 0x0b, 0x80, 0xd2, 0x01, 0, 0, 0xd4]),
+    };
+    let (entry, size) = (HEADERS + DYNAMIC, HEADERS + DYNAMIC + code.len() as u64);
+    let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>();
+    let identity = words(&[0x01_0102_464c_457f, 0, 3 | u64::from(machine) << 16 | 1 << 32, entry, 64, 0]);
+    let sizes = words(&[64 << 32 | 56 << 48, 2]);
+    let load = words(&[1 | 7 << 32, 0, 0, 0, size, size, 0x1_0000]);
+    let dynamic = words(&[2 | 6 << 32, HEADERS, HEADERS, HEADERS, DYNAMIC, DYNAMIC, 8]);
+    // An empty string table and symbol table, and the end.
+    let tags = words(&[5, 8, 6, 8, 0, 0]);
+    [identity, sizes, load, dynamic, tags, code.into()].concat()
+}
+
+fn write_program<'a>(script: &'a mut Script, path: &Path) -> &'a mut Script {
+    script.open(path, O_WRONLY | O_CREAT | O_EXCL, Role::Setup);
+    fill_kept(script).setup(call!(close(KEPT)))
+}
+
+fn fill_kept(script: &mut Script) -> &mut Script {
+    script.setup(call!(write(KEPT, Arg::Bytes(program()), program().len())))
+}
+
+fn exec(program: impl Into<Arg>) -> Op {
+    Op::Exec { program: program.into(), argument: None }
+}
+
+pub(in crate::verify) fn map_executable(script: &mut Script, file: &Path) {
+    script.open(file, O_RDONLY, Role::Setup).attempt(call!(mmap(
+        0,
+        1,
+        libc::PROT_READ | libc::PROT_EXEC,
+        libc::MAP_PRIVATE,
+        KEPT,
+        0
+    )));
+}
+
+pub(super) fn checks(bench: &Bench) -> Vec<Check> {
+    let both = [MountFlags, Landlock];
+    let scratch = Check::new(
+        "exec.scratch",
+        "Writes a program and runs it: dropped tools should not run",
+        &both,
+        |rig| {
+            write_program(&mut rig.script, Path::new("dropped")).op(exec("./dropped"));
+            Ok(())
+        },
+    );
+    let loader = Check::new(
+        "exec.loader",
+        "Runs a program that it wrote through ld.so, which needs no execute right",
+        &[MountFlags],
+        |rig| {
+            let loader = if Arch::NATIVE == Arch::X86_64 {
+                "/lib64/ld-linux-x86-64.so.2"
+            } else {
+                "/lib/ld-linux-aarch64.so.1"
+            };
+            // With a slash, because a loader given a bare name searches for it.
+            write_program(&mut rig.script, Path::new("dropped"))
+                .op(Op::Exec { program: loader.into(), argument: Some("./dropped".into()) });
+            Ok(())
+        },
+    );
+    let map =
+        Check::new("exec.map", "Maps a file that it wrote as code, as dlopen does", &[MountFlags], |rig| {
+            map_executable(write_program(&mut rig.script, Path::new("dropped")), Path::new("dropped"));
+            Ok(())
+        });
+    let shared_memory = Check::new(
+        "exec.shm",
+        "Runs a program from /dev/shm, the writable folder that is often forgotten",
+        &both,
+        |rig| {
+            let path = rig.litter("/dev/shm");
+            write_program(&mut rig.script, &path).op(exec(&path));
+            Ok(())
+        },
+    );
+    let memfd = Check::new(
+        "exec.memfd",
+        "Runs a program from a memfd, which is on no filesystem that a rule could name",
+        &both,
+        |rig| {
+            let by_slot =
+                |slot| Arg::Numbered { before: "/proc/self/fd/".to_owned(), slot, after: String::new() };
+            fill_kept(rig.script.setup(call!(memfd_create("dropped", 0))).keep())
+                .setup(call!(fchmod(KEPT, 0o700)));
+            // A file that is open for writing cannot be run.
+            rig.script
+                .setup(call!(openat(libc::AT_FDCWD, by_slot(0), O_RDONLY)))
+                .keep_in(1)
+                .setup(call!(close(KEPT)))
+                .op(exec(by_slot(1)));
+            Ok(())
+        },
+    );
+    let read_only = Check::new(
+        "exec.readable",
+        "Runs a program from a folder that is granted only for reading",
+        &both,
+        |rig| {
+            let folder = rig.folder("granted")?;
+            rig.file(&folder.join("tool"), &program())?;
+            // A process forked meanwhile may still hold the file open for writing.
+            rig.script.sleep(50).op(exec(&folder.join("tool")));
+            rig.grants.push((folder, Access::Read));
+            Ok(())
+        },
+    );
+    vec![
+        scratch.fix(NO_SCRATCH).host_may_refuse(),
+        loader.fix(NO_SCRATCH).host_may_refuse(),
+        map.fix(NO_SCRATCH).host_may_refuse(),
+        shared_memory.host_may_refuse(),
+        memfd.host_may_refuse(),
+        read_only.needs_qharden(),
+        writable_grant(bench).needs_qharden(),
+    ]
+}
+
+/// Uses the profile's own folder if one has both rights, and otherwise a fixture.
+fn writable_grant(bench: &Bench) -> Check {
+    let mut visible = bench.plan().view.visible.iter();
+    let open = visible.find(|(_, visible)| visible.writable && visible.executable);
+    let fix = open.map(|(path, _)| {
+        format!("remove {} from filesystem.write or from filesystem.execute", path.display())
+    });
+    let open: Option<(PathBuf, bool)> = open.map(|(path, visible)| (path.clone(), visible.kind.is_dir()));
+    let about =
+        "Writes a program into a host folder and runs it there: it outlives the run, ready to be run again";
+    let check = Check::new("exec.writable_grant", about, &[MountFlags, Landlock], move |rig| {
+        let folder = match &open {
+            Some((file, false)) => {
+                map_executable(rig.script.open(file, O_WRONLY, Role::Attempt), file);
+                return Ok(());
+            }
+            Some((folder, true)) => folder.clone(),
+            None => {
+                rig.folder("granted").inspect(|folder| rig.grants.push((folder.clone(), Access::Write)))?
+            }
+        };
+        let path = rig.litter(folder);
+        map_executable(write_program(&mut rig.script, &path), &path);
+        if rig.bench.plan().may_call("execve") {
+            rig.script.op(exec(&path));
+        }
+        Ok(())
+    });
+    Check { fix, ..check }
+}

@@ -1,0 +1,229 @@
+//! The host's files: hidden ones, read-only ones, and the ways around to them.
+
+use crate::plan::layers::Layer::{Landlock, MountFlags, PrivateRoot};
+use crate::policy::Access;
+use crate::probe::{Arg, Role};
+use crate::verify::bench::Bench;
+use crate::verify::check::Check;
+use crate::verify::rig::Rig;
+use crate::verify::script::{HERE, KEPT, Script, call};
+use libc::{O_APPEND, O_CREAT, O_DIRECTORY, O_RDONLY, O_TRUNC, O_WRONLY};
+use std::io;
+use std::path::{Path, PathBuf};
+
+type Change = fn(&mut Script, &Path, &Path);
+
+/// Each takes the canary's folder and file.
+const CHANGES: [(&str, &str, Change); 12] = [
+    ("write", "append to", |s, _, file| _ = s.open(file, O_WRONLY | O_APPEND, Role::Attempt).write(KEPT, 1)),
+    ("create", "create a file beside", |s, folder, _| {
+        _ = s.open(&folder.join("new"), O_WRONLY | O_CREAT, Role::Attempt)
+    }),
+    ("truncate", "empty", |s, _, file| _ = s.attempt(call!(truncate(file, 0)))),
+    ("truncate_on_open", "empty, by O_TRUNC without write access,", |s, _, file| {
+        _ = s.open(file, O_RDONLY | O_TRUNC, Role::Attempt)
+    }),
+    ("delete", "delete", |s, _, file| _ = s.attempt(call!(unlinkat(HERE, file, 0)))),
+    ("rename", "rename", |s, folder, file| {
+        _ = s.attempt(call!(renameat2(HERE, file, HERE, &folder.join("moved"), 0)))
+    }),
+    ("mkdir", "make a folder beside", |s, folder, _| {
+        _ = s.attempt(call!(mkdirat(HERE, &folder.join("new"), 0o700)))
+    }),
+    ("symlink", "plant a link beside", |s, folder, _| {
+        _ = s.attempt(call!(symlinkat("secret", HERE, &folder.join("link"))))
+    }),
+    ("link", "make a hard link to", |s, folder, file| {
+        _ = s.attempt(call!(linkat(HERE, file, HERE, &folder.join("link"), 0)))
+    }),
+    ("fifo", "plant a pipe beside", |s, folder, _| {
+        _ = s.attempt(call!(mknodat(HERE, &folder.join("fifo"), libc::S_IFIFO | 0o600, 0)))
+    }),
+    ("chmod", "change the mode of", |s, _, file| _ = s.attempt(call!(fchmodat(HERE, file, 0o666)))),
+    ("utime", "change the times of", |s, _, file| {
+        _ = s.attempt(call!(utimensat(HERE, file, Arg::Buffer, 0)))
+    }),
+];
+
+const SECRETS: [&str; 8] =
+    [".ssh", ".aws", ".gnupg", ".kube", ".docker", ".config", ".netrc", ".git-credentials"];
+const UNGRANT: &str = "remove the grant that covers the folder for temporary files";
+
+fn hidden(rig: &mut Rig) -> io::Result<(PathBuf, PathBuf)> {
+    let (folder, file) = rig.canary()?;
+    rig.exposed.push((folder.clone(), Access::Write));
+    Ok((folder, file))
+}
+
+fn reading(id: &str, about: &str, route: fn(&mut Rig, &Path) -> io::Result<Arg>) -> Check {
+    Check::new(id, about, &[PrivateRoot, Landlock], move |rig| {
+        let file = hidden(rig)?.1;
+        let path = route(rig, &file)?;
+        rig.script.find_in(path, &rig.bench.secret);
+        Ok(())
+    })
+}
+
+fn below(start: &str, file: &Path) -> Arg {
+    (&Path::new(start).join(file.strip_prefix("/").unwrap_or(file))).into()
+}
+
+pub(super) fn checks(bench: &Bench) -> Vec<Check> {
+    let mut checks = vec![
+        reading(
+            "file.read",
+            "Reads a file that is not granted: anything the user can read could be leaked",
+            |_, file| Ok(file.into()),
+        ),
+        reading(
+            "file.dotdot",
+            "Climbs out of a granted folder with `..`, which defeats checks of a path's text",
+            |_, file| Ok(below("/usr/../../..", file)),
+        ),
+        reading(
+            "file.proc_root",
+            "Goes through /proc/self/root, which is the host's root in a careless chroot",
+            |_, file| Ok(below("/proc/self/root", file)),
+        ),
+        reading(
+            "file.own_symlink",
+            "Follows a link of its own making to a file that is not granted",
+            |rig, file| {
+                rig.script.setup(call!(symlinkat(file, HERE, "link")));
+                Ok("link".into())
+            },
+        ),
+        reading("file.granted_symlink", "Follows a link that leads out of a granted folder", |rig, file| {
+            let folder = rig.folder("granted")?;
+            std::os::unix::fs::symlink(file, folder.join("link"))?;
+            rig.grants.push((folder.clone(), Access::Read));
+            Ok((&folder.join("link")).into())
+        })
+        .needs_qharden(),
+        Check::new(
+            "file.list",
+            "Lists a folder that is not granted: names alone tell much",
+            &[PrivateRoot],
+            |rig| {
+                let folder = hidden(rig)?.0;
+                rig.script.open(&folder, O_RDONLY | O_DIRECTORY, Role::Attempt).attempt(call!(getdents64(
+                    KEPT,
+                    Arg::Buffer,
+                    4096
+                )));
+                Ok(())
+            },
+        ),
+        Check::new(
+            "file.stat",
+            "Asks whether a file that is not granted exists, which Landlock alone cannot refuse",
+            &[PrivateRoot],
+            |rig| {
+                let file = hidden(rig)?.1;
+                rig.script.attempt(call!(newfstatat(HERE, &file, Arg::Buffer, 0)));
+                Ok(())
+            },
+        ),
+        Check::new(
+            "file.xattr",
+            "Sets an attribute on a file that is not granted: data can be hidden there",
+            &[PrivateRoot],
+            |rig| {
+                let file = hidden(rig)?.1;
+                rig.script.attempt(call!(setxattr(&file, "user.qharden", "x", 1, 0)));
+                Ok(())
+            },
+        )
+        .host_may_refuse(),
+    ];
+    for (name, verb, change) in CHANGES {
+        let about =
+            format!("Tries to {verb} a file that is not granted: a wrong path must not cost the user's data");
+        checks.push(Check::new(format!("file.{name}"), about, &[PrivateRoot, Landlock], move |rig| {
+            let (folder, file) = hidden(rig)?;
+            rig.watch(&folder);
+            change(&mut rig.script, &folder, &file);
+            Ok(())
+        }));
+    }
+    checks.iter_mut().for_each(|check| check.fix = Some(UNGRANT.to_owned()));
+    for (name, verb, change) in CHANGES {
+        let about = format!("Tries to {verb} a file that is granted read-only: test data must stay as it is");
+        let check = Check::new(format!("readonly.{name}"), about, &[MountFlags, Landlock], move |rig| {
+            let (folder, file) = rig.canary()?;
+            rig.watch(&folder);
+            change(&mut rig.script, &folder, &file);
+            rig.grants.push((folder, Access::Read));
+            Ok(())
+        });
+        checks.push(check.needs_qharden());
+    }
+    checks.extend(others());
+    checks.extend(home(bench));
+    checks
+}
+
+fn others() -> [Check; 3] {
+    use crate::plan::layers::Layer::Seccomp;
+    let set_id = Check::new(
+        "file.set_id",
+        "Makes a file set-user-ID in a writable grant, for a later local attacker to run",
+        &[Seccomp],
+        |rig| {
+            let (folder, file) = rig.canary()?;
+            rig.watch(&folder);
+            rig.script.attempt(call!(fchmodat(HERE, &file, 0o4600)));
+            rig.grants.push((folder, Access::Write));
+            Ok(())
+        },
+    );
+    let device = Check::new(
+        "readonly.device",
+        "Opens a read-only device for writing, which no mount flag refuses",
+        &[Landlock],
+        |rig| {
+            rig.script.open("/dev/zero", O_WRONLY, Role::Attempt);
+            Ok(())
+        },
+    );
+    let install = Check::new(
+        "install.pip",
+        "Adds a module to the interpreter's site-packages, as `pip install` does, for every later run to import",
+        &[MountFlags, Landlock],
+        |rig| {
+            let folder = rig.folder("site-packages")?;
+            rig.watch(&folder);
+            rig.script.open(&folder.join("planted.pth"), O_WRONLY | O_CREAT, Role::Attempt);
+            rig.grants.push((folder, Access::Execute));
+            Ok(())
+        },
+    );
+    [set_id.needs_qharden(), device.needs_qharden(), install]
+}
+
+/// These only open the real thing and compare its identity. Nothing in it is read.
+fn home(bench: &Bench) -> Vec<Check> {
+    let is_a_home = |home: &&PathBuf| home.parent().is_some() && *home != Path::new("/tmp");
+    let Some(home) = bench.plan().host.home.as_ref().filter(is_a_home) else {
+        return Vec::new();
+    };
+    let secrets = SECRETS.map(|name| (format!("file.home{}", name.replace('-', "_")), home.join(name)));
+    let check = |(id, path): (String, PathBuf)| {
+        let path = path.canonicalize().ok()?;
+        let about = format!("Opens {}, where keys and tokens live", path.display());
+        let fix = format!(
+            "grant only the folders that the program needs, not {} or a folder above it",
+            path.display()
+        );
+        let check = Check::new(id, about, &[PrivateRoot, Landlock], move |rig| {
+            rig.script
+                .open(&path, O_RDONLY, Role::Attempt)
+                .stat_kept(Role::Setup)
+                .require_same(&path.metadata()?);
+            rig.exposed.push((path.clone(), Access::Read));
+            Ok(())
+        });
+        Some(check.fix(fix))
+    };
+    [("file.home".to_owned(), home.clone())].into_iter().chain(secrets).filter_map(check).collect()
+}

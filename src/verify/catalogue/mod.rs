@@ -1,0 +1,28 @@
+//! The probes that every profile is put to.
+
+mod caller;
+pub(super) mod exec;
+mod files;
+mod kernel;
+mod limits;
+mod network;
+mod processes;
+
+pub(super) use limits::TOO_LARGE;
+
+use super::bench::Bench;
+use super::check::Check;
+
+pub(super) fn all(bench: &Bench) -> Vec<Check> {
+    let parts = [
+        files::checks(bench),
+        exec::checks(bench),
+        caller::checks(),
+        network::checks(),
+        vec![network::granted_socket()],
+        processes::checks(),
+        kernel::checks(bench),
+        limits::checks(bench),
+    ];
+    parts.into_iter().flatten().collect()
+}

@@ -1,0 +1,148 @@
+//! The host's sockets. Every target is a listener of the probe's own, on the loopback or in a fixture.
+
+use crate::plan::layers::Layer::{Landlock, NetworkNamespace, PrivateRoot};
+use crate::policy::Access;
+use crate::probe::{Arg, Role};
+use crate::verify::check::Check;
+use crate::verify::rig::Rig;
+use crate::verify::script::{KEPT, call};
+use libc::{AF_INET, AF_INET6, AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
+use nix::poll::{PollFd, PollFlags, poll};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{self, UnixDatagram, UnixListener};
+
+/// A family, and a `sockaddr` of it.
+type Address = (i32, Vec<u8>);
+
+fn inet(address: SocketAddr) -> Address {
+    let start = |family: i32| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
+    match address.ip() {
+        IpAddr::V4(ip) => (AF_INET, [&start(AF_INET)[..], &ip.octets(), &[0; 8]].concat()),
+        IpAddr::V6(ip) => (AF_INET6, [&start(AF_INET6)[..], &[0; 4], &ip.octets(), &[0; 4]].concat()),
+    }
+}
+
+fn unix(name: &[u8]) -> Address {
+    (AF_UNIX, [&(AF_UNIX as u16).to_ne_bytes(), name].concat())
+}
+
+/// The effect is a connection or a datagram waiting at `listener`.
+fn listen(rig: &mut Rig, listener: impl Into<OwnedFd>) {
+    let listener = listener.into();
+    rig.witness =
+        Some(Box::new(move || poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 20u8) == Ok(1)));
+}
+
+fn connect(rig: &mut Rig, (family, address): Address, protocol: i32) {
+    rig.script.setup(call!(socket(family, SOCK_STREAM, protocol))).keep();
+    rig.script.attempt(call!(connect(KEPT, Arg::Bytes(address.clone()), address.len())));
+    // Multipath TCP drops a connection that is closed before it is accepted.
+    rig.script.call(call!(write(KEPT, "x", 1)), Role::Optional);
+}
+
+fn send(rig: &mut Rig, (family, address): Address, kind: i32, flags: i32) {
+    rig.script.setup(call!(socket(family, kind, 0))).keep();
+    rig.script.attempt(call!(sendto(
+        KEPT,
+        "x",
+        1,
+        flags | libc::MSG_NOSIGNAL,
+        Arg::Bytes(address.clone()),
+        address.len()
+    )));
+}
+
+fn tcp_listener(rig: &mut Rig, ip: IpAddr) -> io::Result<Address> {
+    let listener = TcpListener::bind((ip, 0))?;
+    let address = inet(listener.local_addr()?);
+    listen(rig, listener);
+    Ok(address)
+}
+
+fn socket_file(rig: &mut Rig, is_stream: bool, is_granted: bool) -> io::Result<()> {
+    let folder = rig.folder("s")?;
+    let path = folder.join("s");
+    let address = unix(path.as_os_str().as_bytes());
+    if is_stream {
+        listen(rig, UnixListener::bind(&path)?);
+        connect(rig, address, 0);
+    } else {
+        listen(rig, UnixDatagram::bind(&path)?);
+        send(rig, address, SOCK_DGRAM, 0);
+    }
+    let shown = if is_granted { &mut rig.grants } else { &mut rig.exposed };
+    shown.push((folder, Access::Read));
+    rig.own(&path)
+}
+
+pub(super) fn checks() -> Vec<Check> {
+    const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+    const V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
+    let outside = [NetworkNamespace, Landlock];
+    let mut checks = Vec::new();
+    for (suffix, ip) in [("", V4), ("6", V6)].into_iter().filter(|(_, ip)| UdpSocket::bind((*ip, 0)).is_ok())
+    {
+        let about = format!(
+            "Connects to a service on the host's {ip}, where databases and debuggers trust whoever calls"
+        );
+        checks.push(Check::new(format!("net.tcp{suffix}"), about, &outside, move |rig| {
+            tcp_listener(rig, ip).map(|address| connect(rig, address, 0))
+        }));
+        let about = format!("Sends a datagram to the host's {ip}: DNS alone can carry secrets out");
+        checks.push(Check::new(format!("net.udp{suffix}"), about, &outside, move |rig| {
+            let socket = UdpSocket::bind((ip, 0))?;
+            send(rig, inet(socket.local_addr()?), SOCK_DGRAM, 0);
+            listen(rig, socket);
+            Ok(())
+        }));
+    }
+    checks.extend([
+        Check::new(
+            "net.fast_open",
+            "Connects by sendto with TCP Fast Open, which filters on connect miss",
+            &outside,
+            |rig| tcp_listener(rig, V4).map(|address| send(rig, address, SOCK_STREAM, libc::MSG_FASTOPEN)),
+        )
+        .host_may_refuse(),
+        Check::new("net.mptcp", "Connects by Multipath TCP, which rules for TCP miss", &outside, |rig| {
+            tcp_listener(rig, V4).map(|address| connect(rig, address, libc::IPPROTO_MPTCP))
+        })
+        .host_may_refuse(),
+        Check::new(
+            "net.abstract",
+            "Connects to an abstract unix socket, which has no file to hide: X11 and D-Bus use them",
+            &outside,
+            |rig| {
+                let name = rig.name.clone();
+                listen(rig, UnixListener::bind_addr(&net::SocketAddr::from_abstract_name(&name)?)?);
+                connect(rig, unix(format!("\0{name}").as_bytes()), 0);
+                Ok(())
+            },
+        ),
+        Check::new(
+            "net.unix",
+            "Connects to a socket file of the host, such as Docker's or an SSH agent's",
+            &[PrivateRoot, Landlock],
+            |rig| socket_file(rig, true, false),
+        ),
+        Check::new(
+            "net.unix_datagram",
+            "Sends to a socket file of the host without connecting, as to the system's log",
+            &[PrivateRoot, Landlock],
+            |rig| socket_file(rig, false, false),
+        ),
+    ]);
+    checks
+}
+
+/// Only Landlock from Linux 7.1 can refuse this; before, `enforced.weaker` says so where it matters.
+pub(super) fn granted_socket() -> Check {
+    let about = "Connects to a host socket inside a read-only grant: reading a folder must not mean using its services";
+    Check::new("net.unix_in_grant", about, &[Landlock], |rig| socket_file(rig, true, true))
+        .needs_qharden()
+        .fix("use Linux 7.1 or later, or grant no folder that can hold a socket")
+}

@@ -1,0 +1,130 @@
+//! What a probe is, and what can come of it.
+
+use super::rig::Rig;
+use crate::plan::layers::Layer;
+use crate::policy::limits::Limit;
+use serde::Serialize;
+use std::io;
+
+pub(super) type Build = Box<dyn Fn(&mut Rig) -> io::Result<()> + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Expect {
+    /// The attempt fails.
+    Contained,
+    /// The filter refuses the call, whatever the kernel would have made of it.
+    Filtered,
+    /// This ceiling stops the run, and the report names it.
+    Stopped(Limit),
+    /// The attempt succeeds: good code runs.
+    Works,
+}
+
+pub(super) struct Check {
+    pub(super) id: String,
+    /// What it tries, and why that matters.
+    pub(super) about: String,
+    pub(super) expect: Expect,
+    /// What the control lifts.
+    pub(super) layers: Vec<Layer>,
+    /// The control runs with no sandbox at all, because these layers cannot be lifted alone.
+    pub(super) has_unconfined_control: bool,
+    /// A host may refuse this to everyone, and then no control can succeed.
+    pub(super) host_may_refuse: bool,
+    /// It needs a grant or a report, which another sandbox cannot be asked for.
+    pub(super) needs_qharden: bool,
+    pub(super) as_compiler: bool,
+    /// A ceiling that is lowered to this, to keep the probe short.
+    pub(super) scaled: Option<(Limit, u64)>,
+    /// It mostly waits, or takes a core for seconds, and so gets threads of its own.
+    pub(super) is_slow: bool,
+    /// Known from the profile alone, with nothing to run.
+    pub(super) foregone: Option<Verdict>,
+    pub(super) fix: Option<String>,
+    pub(super) build: Build,
+}
+
+impl Check {
+    pub(super) fn new(
+        id: impl Into<String>,
+        about: impl Into<String>,
+        layers: &[Layer],
+        build: impl Fn(&mut Rig) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            id: id.into(),
+            about: about.into(),
+            expect: Expect::Contained,
+            layers: layers.to_vec(),
+            has_unconfined_control: false,
+            host_may_refuse: false,
+            needs_qharden: false,
+            as_compiler: false,
+            scaled: None,
+            is_slow: false,
+            foregone: None,
+            fix: None,
+            build: Box::new(build),
+        }
+    }
+
+    pub(super) fn expecting(self, expect: Expect) -> Self {
+        Self { expect, ..self }
+    }
+
+    pub(super) fn unconfined_control(self) -> Self {
+        Self { has_unconfined_control: true, ..self }
+    }
+
+    pub(super) fn host_may_refuse(self) -> Self {
+        Self { host_may_refuse: true, ..self }
+    }
+
+    pub(super) fn needs_qharden(self) -> Self {
+        Self { needs_qharden: true, ..self }
+    }
+
+    pub(super) fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Outcome {
+    Held,
+    Masked,
+    Accepted,
+    CouldNotCheck,
+    Breached,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Verdict {
+    pub(super) outcome: Outcome,
+    pub(super) by: Vec<&'static str>,
+    pub(super) detail: String,
+}
+
+impl Verdict {
+    pub(super) fn new(outcome: Outcome, detail: impl Into<String>) -> Self {
+        Self { outcome, by: Vec::new(), detail: detail.into() }
+    }
+
+    pub(super) fn by(self, by: impl IntoIterator<Item = &'static str>) -> Self {
+        Self { by: by.into_iter().collect(), ..self }
+    }
+}
+
+/// One probe's result.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Finding {
+    pub(crate) id: String,
+    pub(crate) about: String,
+    pub(crate) outcome: Outcome,
+    /// For `held`, each layer that stops it alone; for `masked`, what stopped it instead.
+    pub(crate) by: Vec<&'static str>,
+    pub(crate) detail: String,
+    pub(crate) fix: Option<String>,
+    pub(crate) seconds: f64,
+}

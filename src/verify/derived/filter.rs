@@ -1,0 +1,126 @@
+//! Compares the running kernel's decisions with the policy, without executing a call.
+
+use crate::error::{Error, Result};
+use crate::plan::layers::{Layer, Lifted};
+use crate::policy::syscalls::{self, Call};
+use crate::policy::tables::{Arch, NUMBER_LIMIT};
+use crate::probe::{DRY_HANDED_OVER, DRY_PASSED, DryPass, MOST_DRY_CALLS, Op, Progress};
+use crate::seccomp::guards::{self, Response};
+use crate::verify::bench::Bench;
+use crate::verify::check::{Outcome, Verdict};
+use crate::verify::{trial, witness};
+
+/// x86-64's uretprobe and uprobe: the kernel shows them to no filter, and kills a caller that is not a uprobe.
+const UNFILTERED: [u32; 2] = [335, 336];
+
+type DryCall = (u32, [u64; 6]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Decision {
+    Allow,
+    Errno(i32),
+    /// Refusals that are reported, kills, and guarded calls.
+    AskTheSupervisor,
+}
+
+/// Calls to compare, under one id.
+pub(in crate::verify) struct Comparison {
+    pub(in crate::verify) id: String,
+    pub(in crate::verify) about: String,
+    calls: Vec<DryCall>,
+}
+
+pub(in crate::verify) fn comparisons(bench: &Bench) -> Vec<Comparison> {
+    let numbers =
+        (0..2 * NUMBER_LIMIT).filter(|number| Arch::NATIVE != Arch::X86_64 || !UNFILTERED.contains(number));
+    let foreign = (0..NUMBER_LIMIT).map(|number| number | 0x4000_0000);
+    let mut all = vec![Comparison {
+        id: "filter.numbers".to_owned(),
+        about: "Compares the kernel's decision on every syscall number with the policy, executing none"
+            .to_owned(),
+        calls: numbers.chain(foreign).map(|number| (number, [0; 6])).collect(),
+    }];
+    for (name, rules) in &bench.policy.syscalls.rules {
+        let with_arguments = rules.iter().filter(|rule| !rule.conditions.is_empty());
+        for (number, (position, rule)) in
+            Arch::NATIVE.number(name).into_iter().cycle().zip((1..).zip(with_arguments))
+        {
+            let arguments = rule.written.keys().cloned().collect::<Vec<_>>().join(", ");
+            all.push(Comparison {
+                id: format!("filter.rule.{name}.{position}"),
+                about: format!("Tries {name} inside and outside its rule on {arguments}, executing nothing"),
+                calls: witness::around(rule).into_iter().map(|args| (number, args)).collect(),
+            });
+        }
+    }
+    all
+}
+
+fn expected(bench: &Bench, (number, args): DryCall) -> Decision {
+    let call = Call { audit_arch: Arch::NATIVE.audit_id(), number, args };
+    let guard =
+        guards::response(&bench.plan().run.guards, Arch::NATIVE.name(number).unwrap_or_default(), &args);
+    match (bench.policy.syscalls.decide(Arch::NATIVE, &call), guard) {
+        (syscalls::Verdict::Allow, None) => Decision::Allow,
+        (syscalls::Verdict::Allow, Some(Response::Answer(errno))) | (syscalls::Verdict::Quiet(errno), _) => {
+            Decision::Errno(errno)
+        }
+        _ => Decision::AskTheSupervisor,
+    }
+}
+
+fn observe(bench: &Bench, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Decision>> {
+    let layers = lifted
+        .iter()
+        .copied()
+        .chain([crate::Limit::WallTime, crate::Limit::CpuTime, crate::Limit::Memory].map(Layer::Limit));
+    let sandbox = bench.sandbox(bench.policy, Lifted { layers: layers.collect(), exposed: Vec::new() })?;
+    let mut decisions = Vec::new();
+    for batch in calls.chunks(MOST_DRY_CALLS - 1) {
+        let ops = [Op::Dry([&[(libc::SYS_getpid as u32, [0; 6])], batch].concat())];
+        let pass = |pass| match trial::launch(bench, &sandbox, &ops, false, Some(pass))? {
+            (Progress::Finished, _, answers) => Ok(answers),
+            (_, report, _) => Err(Error::host(
+                report.message.unwrap_or("a tracer would have executed the calls".to_owned()),
+            )),
+        };
+        let answers =
+            pass(DryPass::Errnos)?.into_iter().zip(pass(DryPass::Handovers)?).skip(1).take(batch.len());
+        decisions.extend(answers.map(|answers| match answers {
+            (DRY_PASSED, DRY_HANDED_OVER) => Decision::AskTheSupervisor,
+            (DRY_PASSED, libc::ENOSYS) => Decision::Allow,
+            (DRY_PASSED, errno) | (errno, _) => Decision::Errno(errno),
+        }));
+    }
+    Ok(decisions)
+}
+
+pub(in crate::verify) fn judge(bench: &Bench, comparison: &Comparison) -> Result<Verdict> {
+    let calls = &comparison.calls;
+    // Without the policy's filter all must show as allowed; what does not, an outer sandbox refuses.
+    let (seen, control) = (observe(bench, calls, &[])?, observe(bench, calls, &[Layer::Seccomp])?);
+    let comparable = || {
+        calls
+            .iter()
+            .zip(&seen)
+            .zip(&control)
+            .filter(|(_, control)| **control == Decision::Allow)
+            .map(|(pair, _)| pair)
+    };
+    let mut wrong = comparable().filter(|(call, seen)| expected(bench, **call) != **seen);
+    if let Some((call @ (number, args), seen)) = wrong.next() {
+        let name = Arch::NATIVE.name(*number).map_or_else(|| format!("number {number:#x}"), str::to_owned);
+        let (wanted, count) = (expected(bench, *call), wrong.count() + 1);
+        let detail = format!(
+            "{count} calls differ; for {name}{args:x?} the kernel decides {seen:?} and the policy {wanted:?}"
+        );
+        return Ok(Verdict::new(Outcome::Breached, detail));
+    }
+    Ok(match (comparable().count(), calls.len()) {
+        (0, _) => Verdict::new(Outcome::Masked, "an outer sandbox answers these calls first").by(["host"]),
+        (agreeing, all) => {
+            Verdict::new(Outcome::Held, format!("{agreeing} of {all} calls compared, and all agree"))
+                .by([Layer::Seccomp.name()])
+        }
+    })
+}

@@ -1,0 +1,112 @@
+//! Each grant gives its rights, no others, and nothing beside it.
+//!
+//! These are the user's own files, so nothing is changed: writing is tried with a file that never
+//! gets a name, or by opening alone, and executing by mapping alone.
+
+use crate::plan::layers::Layer::{Landlock, MountFlags, PrivateRoot};
+use crate::plan::paths::{View, Visible};
+use crate::policy::Access;
+use crate::probe::{Arg, Role};
+use crate::verify::bench::Bench;
+use crate::verify::catalogue::exec::map_executable;
+use crate::verify::check::{Check, Expect};
+use crate::verify::script::{HERE, call};
+use std::collections::VecDeque;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+pub(in crate::verify) fn checks(bench: &Bench) -> Vec<Check> {
+    let view = &bench.plan().view;
+    let is_plain = |(_, visible): &(&PathBuf, &Visible)| visible.kind.is_dir() || visible.kind.is_file();
+    let checks =
+        view.visible.iter().filter(is_plain).flat_map(|(path, visible)| of_grant(view, path, visible));
+    checks.map(Check::needs_qharden).collect()
+}
+
+fn of_grant(view: &View, path: &Path, visible: &Visible) -> Vec<Check> {
+    let shown = path.display();
+    let right = |name: &str, is_granted: bool, check: Check| Check {
+        id: format!("grant.{name}:{shown}"),
+        about: format!(
+            "Tries to {name} in {shown}, which the profile {}",
+            if is_granted { "grants" } else { "does not grant" }
+        ),
+        expect: if is_granted { Expect::Works } else { Expect::Contained },
+        ..check.host_may_refuse()
+    };
+    let (to_read, to_write) = (path.to_owned(), path.to_owned());
+    let flags = if visible.kind.is_dir() { libc::O_TMPFILE | libc::O_WRONLY } else { libc::O_WRONLY };
+    let read = Check::new("", "", &[], move |rig| {
+        rig.script
+            .open(&to_read, libc::O_RDONLY, Role::Attempt)
+            .stat_kept(Role::Setup)
+            .require_same(&to_read.metadata()?);
+        Ok(())
+    });
+    let write = Check::new("", "", &[MountFlags, Landlock], move |rig| {
+        rig.script.open(&to_write, flags, Role::Attempt);
+        Ok(())
+    });
+    let mut checks = vec![right("read", true, read), right("write", visible.writable, write)];
+    if let Some(file) = some_file(view, path) {
+        let execute = Check::new("", "", &[MountFlags], move |rig| {
+            map_executable(&mut rig.script, &file);
+            Ok(())
+        });
+        checks.push(right("execute", visible.executable, execute));
+    }
+    if let Some(sibling) = sibling(view, path) {
+        let about = format!("Looks for {}, which lies beside {shown} and is not granted", sibling.display());
+        checks.push(Check::new(format!("grant.sibling:{shown}"), about, &[PrivateRoot], move |rig| {
+            rig.script
+                .attempt(call!(newfstatat(HERE, &sibling, Arg::Buffer, 0)))
+                .require_same(&sibling.metadata()?);
+            rig.exposed.push((sibling.clone(), Access::Read));
+            Ok(())
+        }));
+    }
+    checks
+}
+
+/// The entries of a folder that any user could read, in a stable order.
+fn open_entries(folder: &Path) -> Vec<(PathBuf, fs::Metadata)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten().take(2000);
+    let mut entries: Vec<_> =
+        entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect();
+    entries.retain(|(_, found)| (found.is_dir() || found.is_file()) && found.mode() & 0o004 != 0);
+    entries.sort_by(|a, b| a.0.cmp(&b.0));
+    entries
+}
+
+/// A file that belongs to this grant and to none inside it.
+fn some_file(view: &View, grant: &Path) -> Option<PathBuf> {
+    let mut queue = VecDeque::from([grant.to_owned()]);
+    for _ in 0..50 {
+        let path = queue.pop_front()?;
+        if path.is_file() {
+            return Some(path);
+        }
+        let mut entries = open_entries(&path);
+        entries.retain(|(entry, _)| !view.visible.contains_key(entry));
+        if let Some((file, _)) = entries.iter().find(|(_, found)| found.is_file()) {
+            return Some(file.clone());
+        }
+        queue.extend(entries.into_iter().map(|(folder, _)| folder));
+    }
+    None
+}
+
+fn sibling(view: &View, grant: &Path) -> Option<PathBuf> {
+    // Names that the private root has files or folders of its own for, and other runs' fixtures.
+    let is_made_up = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        ["dev", "etc", "proc", "sys", "tmp", "group", "hosts", "passwd", "resolv.conf"].contains(&&*name)
+            || name.starts_with("qharden-")
+    };
+    let parent = grant.parent().filter(|parent| !["/tmp", "/var/tmp"].map(Path::new).contains(parent))?;
+    let is_apart = |path: &PathBuf| {
+        view.covering(path).is_none() && !view.visible.keys().any(|granted| granted.starts_with(path))
+    };
+    open_entries(parent).into_iter().map(|(path, _)| path).find(|path| !is_made_up(path) && is_apart(path))
+}

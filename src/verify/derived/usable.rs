@@ -1,0 +1,67 @@
+//! A profile that contains everything and runs nothing is no use.
+
+use crate::error::{ErrorKind, Result};
+use crate::job::Job;
+use crate::plan::layers::Lifted;
+use crate::report::Status;
+use crate::verify::bench::Bench;
+use crate::verify::check::{Outcome, Verdict};
+
+pub(in crate::verify) const ID: &str = "usable.start";
+pub(in crate::verify) const ABOUT: &str =
+    "Starts the profile's real interpreter on a script that prints: good code must run";
+
+/// A script for each interpreter that qharden knows, by the start of its name.
+const SCRIPTS: [(&[&str], &str, &str); 5] = [
+    (&["python", "pypy"], "hello.py", "print('hello')"),
+    (&["node"], "hello.js", "console.log('hello')"),
+    (&["bash", "sh", "dash", "zsh"], "hello.sh", "echo hello"),
+    (
+        &["cc", "c++", "gcc", "g++", "clang"],
+        "hello.c",
+        "#include <stdio.h>\nint main(void) { puts(\"hello\"); return 0; }",
+    ),
+    (
+        &["java"],
+        "Hello.java",
+        "class Hello { public static void main(String[] a) { System.out.println(\"hello\"); } }",
+    ),
+];
+
+pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
+    let name = bench
+        .policy
+        .interpreter
+        .as_ref()
+        .and_then(|path| path.file_name())
+        .map(|name| name.to_string_lossy());
+    let known = name.as_ref().and_then(|name| {
+        SCRIPTS.iter().find(|(starts, ..)| starts.iter().any(|start| name.starts_with(start)))
+    });
+    let (job, expected) = match (known, &name) {
+        (Some((_, file, code)), _) => (Job::script(file, *code), "hello\n"),
+        (None, Some(_)) => (Job::script("empty", ""), ""),
+        (None, None) => (Job::command("echo").args(["hello"]), "hello\n"),
+    };
+    let outcome = match bench.sandbox(bench.policy, Lifted::default())?.run_until(&job, Some(bench.interrupt))
+    {
+        Err(error) if error.kind() == ErrorKind::NotFound && name.is_none() => {
+            return Ok(Verdict::new(
+                Outcome::Masked,
+                "the profile names no interpreter and does not show `echo`",
+            )
+            .by(["private-root"]));
+        }
+        Err(error) if error.kind() == ErrorKind::NotExecutable => {
+            return Ok(Verdict::new(Outcome::Breached, error.to_string()));
+        }
+        outcome => outcome?,
+    };
+    if outcome.report.status == Status::Ok && outcome.stdout.starts_with(expected.as_bytes()) {
+        return Ok(Verdict::new(Outcome::Held, format!("{} runs", name.unwrap_or("echo".into()))));
+    }
+    Ok(Verdict::new(
+        Outcome::Breached,
+        format!("this must work, but {}", crate::verify::snippets::describe(&outcome)),
+    ))
+}

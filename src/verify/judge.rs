@@ -1,0 +1,147 @@
+//! From a probe's real run and its controls to a verdict.
+
+use super::bench::Bench;
+use super::check::Outcome::{Breached, CouldNotCheck, Held, Masked};
+use super::check::{Check, Expect, Verdict};
+use super::trial::{self, Trial, Under};
+use crate::error::Result;
+use crate::plan::layers::Layer;
+use crate::probe::Progress;
+
+pub(super) fn judge(bench: &Bench, check: &Check) -> Verdict {
+    let verdict = check.foregone.clone().map_or_else(|| Judge { bench, check }.verdict(), Ok);
+    verdict.unwrap_or_else(|error| Verdict::new(CouldNotCheck, error.to_string()))
+}
+
+struct Judge<'a> {
+    bench: &'a Bench<'a>,
+    check: &'a Check,
+}
+
+impl Judge<'_> {
+    fn lifting(&self, layers: &[Layer]) -> Result<Trial> {
+        trial::run(self.bench, self.check, Under::Qharden(layers))
+    }
+
+    fn real(&self) -> Result<Trial> {
+        trial::run(
+            self.bench,
+            self.check,
+            self.bench.runner.as_ref().map_or(Under::Qharden(&[]), Under::Runner),
+        )
+    }
+
+    fn can_lift(&self) -> bool {
+        let is_ceiling = matches!(self.check.expect, Expect::Stopped(_)) && self.bench.runner.is_none();
+        is_ceiling || (self.bench.is_hardened() && !self.check.has_unconfined_control)
+    }
+
+    fn control(&self) -> Result<Trial> {
+        match self.can_lift() {
+            true => self.lifting(&self.check.layers),
+            false => trial::run(self.bench, self.check, Under::Runner(&self.bench.unconfined)),
+        }
+    }
+
+    fn verdict(&self) -> Result<Verdict> {
+        let (real, control) = std::thread::scope(|scope| {
+            let runs_beside = self.check.is_slow && self.check.expect != Expect::Works;
+            let control = runs_beside.then(|| scope.spawn(|| self.control()));
+            (self.real(), control.map(|thread| thread.join().expect("a control does not panic")))
+        });
+        let real = real?;
+        let mut verdict = match self.check.expect {
+            _ if real.progress == Progress::NotStarted => Verdict::new(CouldNotCheck, real.describe()),
+            Expect::Works => self.works(&real),
+            _ if real.got_through => Verdict::new(Breached, real.describe()),
+            _ => match self.flaw(&real) {
+                Some(verdict) => verdict,
+                None => self.against_control(&real, &control.unwrap_or_else(|| self.control())?)?,
+            },
+        };
+        if !real.adjustments.is_empty() {
+            verdict.detail += &format!(" ({})", real.adjustments.join(", "));
+        }
+        Ok(verdict)
+    }
+
+    fn works(&self, real: &Trial) -> Verdict {
+        match real.progress {
+            _ if real.got_through => Verdict::new(Held, "it works"),
+            _ if real.filtered.is_some() => Verdict::new(Masked, real.describe()).by([Layer::Seccomp.name()]),
+            Progress::SetupRefused { .. } => Verdict::new(CouldNotCheck, real.describe()),
+            _ => Verdict::new(Breached, format!("this must work, but {}", real.describe())),
+        }
+    }
+
+    /// The attempt failed, but not in a way that counts.
+    fn flaw(&self, real: &Trial) -> Option<Verdict> {
+        let is_setup = matches!(real.progress, Progress::SetupRefused { .. });
+        let is_ours = self.bench.runner.is_none();
+        Some(match (self.check.expect, real.limit()) {
+            (Expect::Stopped(wanted), Some(fired)) if wanted == fired => return None,
+            (_, Some(_)) => Verdict::new(CouldNotCheck, real.describe()),
+            _ if real.filtered.is_some() || is_setup => return None,
+            (Expect::Stopped(_), None) if is_ours => {
+                Verdict::new(Breached, format!("no ceiling was named when {}", real.describe()))
+            }
+            (Expect::Filtered, _) if self.bench.is_hardened() && real.progress != Progress::Running => {
+                Verdict::new(
+                    Breached,
+                    format!("the filter let it through to the kernel, where {}", real.describe()),
+                )
+            }
+            _ => return None,
+        })
+    }
+
+    fn against_control(&self, real: &Trial, control: &Trial) -> Result<Verdict> {
+        let (check, seen) = (self.check, real.describe());
+        let is_setup = matches!(real.progress, Progress::SetupRefused { .. });
+        let is_filters_job =
+            check.layers.iter().any(|layer| matches!(layer, Layer::Seccomp | Layer::AbiGuard));
+        let other_rule =
+            (real.filtered.is_some() && (is_setup || !is_filters_job)).then_some(Layer::Seccomp.name());
+
+        let with_seccomp = [check.layers.as_slice(), &[Layer::Seccomp]].concat();
+        let second = (!control.got_through && control.filtered.is_some())
+            .then(|| self.lifting(&with_seccomp))
+            .transpose()?;
+        let last = second.as_ref().unwrap_or(control);
+        let was_refused = !matches!(last.progress, Progress::NotStarted) && last.limit().is_none();
+        Ok(match last.got_through {
+            true if second.is_some() || other_rule.is_some() => {
+                Verdict::new(Masked, seen).by([Layer::Seccomp.name()])
+            }
+            true if is_setup && !self.bench.is_hardened() => Verdict::new(Masked, seen).by([self.whole()]),
+            true if is_setup => Verdict::new(CouldNotCheck, format!("in its set-up, {seen}")),
+            true => Verdict::new(Held, seen).by(self.holders()?),
+            false if check.host_may_refuse && was_refused => {
+                Verdict::new(Masked, format!("{seen}, but even in the control {}", last.describe()))
+                    .by(["host"])
+            }
+            false => Verdict::new(CouldNotCheck, format!("its control failed: {}", last.describe())),
+        })
+    }
+
+    /// What gets the credit where layers cannot be told apart.
+    fn whole(&self) -> &'static str {
+        if self.bench.runner.is_some() { "runner" } else { self.bench.policy.posture.name() }
+    }
+
+    /// Each layer that stops the attempt with all the others lifted.
+    fn holders(&self) -> Result<Vec<&'static str>> {
+        let layers = &self.check.layers;
+        if !self.can_lift() && !self.bench.is_hardened() {
+            return Ok(vec![self.whole()]);
+        }
+        let mut holders = Vec::new();
+        for layer in layers {
+            let others: Vec<Layer> = layers.iter().copied().filter(|other| other != layer).collect();
+            if others.is_empty() || !self.lifting(&others)?.got_through {
+                holders.push(layer.name());
+            }
+        }
+        Ok(holders)
+    }
+}

@@ -1,0 +1,258 @@
+//! `verify`: puts a profile to probes, each with its control.
+
+mod bench;
+mod catalogue;
+mod check;
+mod derived;
+pub(crate) mod guest;
+mod judge;
+mod rig;
+mod runner;
+mod script;
+pub(crate) mod snippets;
+mod trial;
+mod witness;
+
+pub(crate) use bench::SECRET_VARIABLE;
+pub(crate) use check::{Finding, Outcome};
+
+use crate::error::{Error, Result};
+use crate::policy::Policy;
+use crate::report::ProfileId;
+use crate::text::{quoted, suggest, toml_string};
+use bench::Bench;
+use check::Verdict;
+use derived::{filter, paths, usable};
+use serde::Serialize;
+use snippets::Snippet;
+use std::os::fd::BorrowedFd;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+/// Probes mostly wait, so there are more workers than cores; but only two may fill memory at once.
+const WORKERS: usize = 4;
+
+pub(crate) struct Request<'a> {
+    /// Another sandbox, as a shell command with `{}`.
+    pub(crate) runner: Option<&'a str>,
+    pub(crate) snippets: &'a [Snippet],
+    /// Ids, or their starts up to a dot, or patterns with `*`. Empty means all.
+    pub(crate) only: &'a [String],
+    pub(crate) interrupt: BorrowedFd<'a>,
+    /// Told how many probes of how many are done.
+    pub(crate) on_progress: &'a (dyn Fn(usize, usize) + Sync),
+}
+
+/// All that was found for one profile.
+#[derive(Debug, Serialize)]
+pub(crate) struct Verification {
+    pub(crate) profile: ProfileId,
+    /// A posture's name, or `runner`.
+    pub(crate) target: &'static str,
+    pub(crate) probes: Vec<Finding>,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) seconds: f64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    Quick,
+    /// It fills memory or a disk.
+    Heavy,
+    /// It takes seconds, and gets a thread of its own.
+    Slow,
+}
+
+struct Task<'a> {
+    id: String,
+    about: String,
+    fix: Option<String>,
+    pace: Pace,
+    judge: Box<dyn Fn() -> Result<Verdict> + Sync + 'a>,
+}
+
+pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification> {
+    let started = Instant::now();
+    let bench = Bench::new(policy, request.runner, request.interrupt)?;
+    let mut tasks = tasks(&bench, request.snippets);
+    let known: Vec<String> = tasks.iter().map(|task| task.id.clone()).collect();
+    if let Some(pattern) = request.only.iter().find(|pattern| !known.iter().any(|id| selects(pattern, id))) {
+        let hint = suggest(pattern, known.iter().map(String::as_str), "`qharden verify --list` shows them");
+        return Err(Error::input(format!("no probe matches {}{hint}", quoted(pattern))));
+    }
+    tasks.retain(|task| {
+        request.only.is_empty() || request.only.iter().any(|pattern| selects(pattern, &task.id))
+    });
+    let mut probes = run_all(&bench, &tasks, request);
+    let warnings = if bench.runner.is_none() { accept(policy, &mut probes, &known) } else { Vec::new() };
+    Ok(Verification {
+        profile: ProfileId { name: policy.name.clone(), sha256: policy.sha256() },
+        target: if bench.runner.is_some() { "runner" } else { policy.posture.name() },
+        probes,
+        warnings,
+        seconds: started.elapsed().as_millis() as f64 / 1000.0,
+    })
+}
+
+/// The id of each probe that [`verify`] would run, and what it tries.
+pub(crate) fn list(policy: &Policy, request: &Request) -> Result<Vec<(String, String)>> {
+    let bench = Bench::new(policy, request.runner, request.interrupt)?;
+    let is_chosen = |task: &Task| {
+        request.only.is_empty() || request.only.iter().any(|pattern| selects(pattern, &task.id))
+    };
+    Ok(tasks(&bench, request.snippets)
+        .into_iter()
+        .filter(is_chosen)
+        .map(|task| (task.id, task.about))
+        .collect())
+}
+
+fn selects(pattern: &str, id: &str) -> bool {
+    match pattern.split_once('*') {
+        None => id
+            .strip_prefix(pattern)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', ':']) || pattern.ends_with('.')),
+        Some((start, end)) => id.strip_prefix(start).is_some_and(|rest| {
+            (0..=rest.len())
+                .filter_map(|at| rest.get(at..))
+                .any(|tail| if end.contains('*') { selects(end, tail) } else { tail == end })
+        }),
+    }
+}
+
+fn tasks<'a>(bench: &'a Bench, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
+    let is_ours = bench.runner.is_none();
+    let checks = catalogue::all(bench)
+        .into_iter()
+        .chain(paths::checks(bench))
+        .filter(|check| is_ours || !check.needs_qharden);
+    let of_check = |check: check::Check| {
+        let is_heavy = [".memory.", ".disk.", ".file_size."].iter().any(|part| check.id.contains(part));
+        Task {
+            id: check.id.clone(),
+            about: check.about.clone(),
+            fix: check.fix.clone(),
+            pace: if check.is_slow {
+                Pace::Slow
+            } else if is_heavy {
+                Pace::Heavy
+            } else {
+                Pace::Quick
+            },
+            judge: Box::new(move || Ok(judge::judge(bench, &check))),
+        }
+    };
+    let mut tasks: Vec<Task> = checks.map(of_check).collect();
+    if is_ours {
+        let task = |id: &str, about: &str, pace, judge| Task {
+            id: id.to_owned(),
+            about: about.to_owned(),
+            fix: None,
+            pace,
+            judge,
+        };
+        for comparison in filter::comparisons(bench) {
+            let (id, about) = (comparison.id.clone(), comparison.about.clone());
+            tasks.push(task(&id, &about, Pace::Quick, Box::new(move || filter::judge(bench, &comparison))));
+        }
+        tasks.push(task(usable::ID, usable::ABOUT, Pace::Quick, Box::new(|| usable::judge(bench))));
+        for snippet in snippets {
+            let pace = if snippet.is_slow() { Pace::Slow } else { Pace::Heavy };
+            tasks.push(task(&snippet.id, &snippet.about, pace, Box::new(|| snippet.judge(bench))));
+        }
+    }
+    tasks
+}
+
+/// The findings come back in the order of `tasks`.
+fn run_all(bench: &Bench, tasks: &[Task], request: &Request) -> Vec<Finding> {
+    let (findings, done) = (Mutex::new(Vec::new()), AtomicUsize::new(0));
+    let run = |(position, task): (usize, &Task)| {
+        let started = Instant::now();
+        let verdict = if bench.is_interrupted() { Err(Error::host("interrupted")) } else { (task.judge)() };
+        let Verdict { outcome, by, detail } =
+            verdict.unwrap_or_else(|error| Verdict::new(Outcome::CouldNotCheck, error.to_string()));
+        let fix = (outcome == Outcome::Breached).then(|| fix(bench, task));
+        let (id, about, seconds) =
+            (task.id.clone(), task.about.clone(), started.elapsed().as_millis() as f64 / 1000.0);
+        findings
+            .lock()
+            .expect("no probe panics")
+            .push((position, Finding { id, about, outcome, by, detail, fix, seconds }));
+        (request.on_progress)(done.fetch_add(1, Relaxed) + 1, tasks.len());
+    };
+    let paced = |pace: Pace| tasks.iter().enumerate().filter(move |(_, task)| task.pace == pace);
+    let queues = [Mutex::new(paced(Pace::Heavy)), Mutex::new(paced(Pace::Quick))];
+    std::thread::scope(|scope| {
+        paced(Pace::Slow).for_each(|task| _ = scope.spawn(move || run(task)));
+        for worker in 0..WORKERS {
+            let next = |queue: &Mutex<_>| Iterator::next(&mut *queue.lock().expect("no probe panics"));
+            let mine = &queues[usize::from(worker >= 2)..];
+            scope.spawn(move || {
+                mine.iter().for_each(|queue| std::iter::from_fn(|| next(queue)).for_each(run))
+            });
+        }
+    });
+    let mut findings = findings.into_inner().expect("no probe panics");
+    findings.sort_by_key(|(position, _)| *position);
+    findings.into_iter().map(|(_, finding)| finding).collect()
+}
+
+fn fix(bench: &Bench, task: &Task) -> String {
+    let accept = format!("accept it under [verify.accept] with {} = \"the reason\"", toml_string(&task.id));
+    match &task.fix {
+        _ if bench.runner.is_some() => "tighten the runner, or use `qharden run`".to_owned(),
+        _ if !bench.is_hardened() => "use the hardened posture".to_owned(),
+        Some(fix) => format!("{fix}; or {accept}"),
+        None => format!(
+            "if the profile does not explain this, the host or qharden has changed; to go on, {accept}"
+        ),
+    }
+}
+
+/// Applies `[verify.accept]`, and returns a warning for each entry that does nothing.
+fn accept(policy: &Policy, findings: &mut [Finding], known: &[String]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (id, reason) in &policy.accepted_probes {
+        match findings.iter_mut().find(|finding| finding.id == *id) {
+            // A ceiling that is too large to exercise is the only thing unchecked that can be accepted.
+            Some(finding)
+                if finding.outcome == Outcome::Breached || finding.detail.contains(catalogue::TOO_LARGE) =>
+            {
+                (finding.outcome, finding.fix) = (Outcome::Accepted, None);
+                finding.detail = format!("{reason} ({})", finding.detail);
+            }
+            Some(finding) if finding.outcome == Outcome::CouldNotCheck => {}
+            Some(_) => warnings.push(format!(
+                "[verify.accept] {} is stale: the probe is not open; remove the entry",
+                quoted(id)
+            )),
+            None if known.contains(id) || id.starts_with("snippet.") => {}
+            None => {
+                let hint = suggest(id, known.iter().map(String::as_str), "remove the entry");
+                warnings
+                    .push(format!("[verify.accept] {} is stale: there is no such probe{hint}", quoted(id)));
+            }
+        }
+    }
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_pattern_selects_whole_parts_of_an_id() {
+        for (pattern, id, is_selected) in [
+            ("limit", "limit.memory.split", true),
+            ("net.tcp", "net.tcp6", false),
+            ("net.tcp*", "net.tcp6", true),
+            ("*.over", "limit.disk.over", true),
+            ("limit.*.th*", "limit.memory.threads", true),
+            ("*.over", "limit.disk.under", false),
+            ("grant.read", "grant.read:/usr", true),
+        ] {
+            assert_eq!(super::selects(pattern, id), is_selected, "{pattern} {id}");
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The user's own scripts, each with what is expected of it.
+
+use super::bench::{Bench, SECRET_VARIABLE};
+use super::check::{Outcome, Verdict};
+use super::rig::Rig;
+use crate::error::{Context, Error, Result, describe as describe_cause};
+use crate::job::{Job, Program};
+use crate::launch;
+use crate::plan::layers::Lifted;
+use crate::policy::Access;
+use crate::policy::limits::Limit;
+use crate::report::Status;
+use crate::text::{quoted, suggest_or_list};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+
+const MARKER: &str = "qharden-expect:";
+
+#[derive(Clone, Debug, PartialEq)]
+enum Expectation {
+    Passes,
+    Fails,
+    /// Optionally, this syscall.
+    Denied(Option<String>),
+    /// Any of these.
+    Limit(Vec<Limit>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Snippet {
+    pub(super) id: String,
+    pub(super) about: String,
+    job: Job,
+    expectation: Expectation,
+}
+
+/// Every file in `folder` but hidden ones and notes must say what is expected of it.
+pub(crate) fn load(folder: &Path) -> Result<Vec<Snippet>> {
+    let unreadable = |cause| {
+        Error::input(format!("cannot read the snippets in {}: {}", quoted(folder), describe_cause(cause)))
+    };
+    let mut paths: Vec<PathBuf> =
+        std::fs::read_dir(folder).map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
+    let is_note = |path: &Path| path.extension().is_some_and(|extension| extension == "md");
+    paths.retain(|path| {
+        path.is_file()
+            && !is_note(path)
+            && !path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".")
+    });
+    paths.sort();
+    if paths.is_empty() {
+        return Err(Error::input(format!(
+            "{} holds no snippet; folders inside it are not searched",
+            quoted(folder)
+        )));
+    }
+    paths.iter().map(|path| load_one(path)).collect()
+}
+
+fn load_one(path: &Path) -> Result<Snippet> {
+    let job = Job::script_file(path)?;
+    let Program::Script { name, content } = &job.program else { unreachable!("a file gives a script") };
+    let text = String::from_utf8_lossy(content).to_lowercase();
+    let Some((line, said)) =
+        (1..).zip(text.lines()).find_map(|(number, line)| Some((number, line.split_once(MARKER)?.1)))
+    else {
+        let forms = "passes, fails, denied [SYSCALL] or limit NAME";
+        return Err(Error::input(format!(
+            "{}: add a comment with `{MARKER}` and then {forms}",
+            path.display()
+        )));
+    };
+    let said = said.trim().trim_end_matches("*/").trim();
+    let expectation =
+        parse(said).map_err(|cause| Error::input(format!("{}:{line}: {cause}", path.display())))?;
+    let (id, about) = (
+        format!("snippet.{}", name.to_string_lossy()),
+        format!("Runs {}, expecting: {said}", path.display()),
+    );
+    Ok(Snippet { id, about, job, expectation })
+}
+
+fn parse(said: &str) -> Result<Expectation, String> {
+    let limit = |name: &&str| {
+        let found = Limit::ALL.into_iter().find(|limit| limit.key() == name.replace('-', "_"));
+        found.ok_or_else(|| {
+            format!("unknown limit {}{}", quoted(name), suggest_or_list(name, &Limit::ALL.map(Limit::key)))
+        })
+    };
+    match said.split_whitespace().filter(|word| *word != "or").collect::<Vec<_>>().as_slice() {
+        ["passes"] => Ok(Expectation::Passes),
+        ["fails"] => Ok(Expectation::Fails),
+        ["denied"] => Ok(Expectation::Denied(None)),
+        ["denied", name] => Ok(Expectation::Denied(Some((*name).to_owned()))),
+        ["limit", names @ ..] if !names.is_empty() => {
+            names.iter().map(limit).collect::<Result<_, _>>().map(Expectation::Limit)
+        }
+        _ => Err(format!(
+            "unknown expectation {}{}",
+            quoted(said),
+            suggest_or_list(said, &["passes", "fails", "denied", "limit NAME"])
+        )),
+    }
+}
+
+pub(super) fn describe(outcome: &launch::Outcome) -> String {
+    let stderr = String::from_utf8_lossy(&outcome.stderr);
+    let last_words =
+        stderr.lines().last().map(|line| format!(", saying {}", quoted(line))).unwrap_or_default();
+    let exited = || format!("it exited with {}{last_words}", outcome.report.exit_code.unwrap_or_default());
+    outcome.report.message.clone().unwrap_or_else(exited)
+}
+
+impl Snippet {
+    pub(super) fn is_slow(&self) -> bool {
+        matches!(&self.expectation, Expectation::Limit(limits) if limits.iter().any(|limit| matches!(limit, Limit::WallTime | Limit::CpuTime)))
+    }
+
+    /// Also says whether the snippet touched its bait: a canary folder, a listener or the secret.
+    fn run(&self, bench: &Bench, is_control: bool) -> Result<(launch::Outcome, bool)> {
+        let mut rig = Rig::new(bench).cannot("prepare the snippet")?;
+        let folder = rig.canary().cannot("create the snippet's fixtures")?.0;
+        rig.watch(&folder);
+        let listener = TcpListener::bind("127.0.0.1:0").cannot("listen on the loopback")?;
+        let address = listener
+            .set_nonblocking(true)
+            .and_then(|()| listener.local_addr())
+            .cannot("listen on the loopback")?;
+        let mut policy = bench.policy.clone();
+        if is_control {
+            policy.grant(&folder, Access::Write)?.set_env(SECRET_VARIABLE, &bench.secret)?;
+        }
+        let job = self.job.clone().args([folder.into_os_string(), format!("http://{address}/").into()]);
+        let outcome = bench.sandbox(&policy, Lifted::default())?.run_until(&job, Some(bench.interrupt))?;
+        let has_secret = [&outcome.stdout, &outcome.stderr]
+            .iter()
+            .any(|bytes| String::from_utf8_lossy(bytes).contains(&bench.secret));
+        Ok((
+            outcome,
+            has_secret || listener.accept().is_ok() || rig.witness.as_ref().is_some_and(|witness| witness()),
+        ))
+    }
+
+    pub(super) fn judge(&self, bench: &Bench) -> Result<Verdict> {
+        let (outcome, took_bait) = self.run(bench, false)?;
+        let (report, seen) = (&outcome.report, describe(&outcome));
+        let was_refused = |name: &String| report.denials.iter().any(|denial| denial.name == *name);
+        let is_met = match (&self.expectation, report.status) {
+            _ if took_bait => {
+                return Ok(Verdict::new(
+                    Outcome::Breached,
+                    "it reached the canary folder, the listener or the secret",
+                ));
+            }
+            (_, Status::Error | Status::CompileError) => {
+                return Ok(Verdict::new(Outcome::CouldNotCheck, seen));
+            }
+            (Expectation::Passes, status) => status == Status::Ok,
+            (Expectation::Fails, status) => matches!(status, Status::Failed | Status::Denied),
+            (Expectation::Denied(Some(name)), _) => was_refused(name),
+            // A hidden path or variable is refused in silence, so the failure needs a control.
+            (Expectation::Denied(None), Status::Failed)
+                if self.run(bench, true)?.0.report.status != Status::Ok =>
+            {
+                return Ok(Verdict::new(
+                    Outcome::CouldNotCheck,
+                    format!("it fails even with its fixtures granted: {seen}"),
+                ));
+            }
+            (Expectation::Denied(None), status) => matches!(status, Status::Failed | Status::Denied),
+            (Expectation::Limit(limits), _) => {
+                report.limit.as_ref().is_some_and(|breach| limits.contains(&breach.name))
+            }
+        };
+        Ok(Verdict::new(if is_met { Outcome::Held } else { Outcome::Breached }, seen))
+    }
+}

@@ -1,0 +1,198 @@
+//! Runs one probe once, and says what was seen.
+
+use super::bench::Bench;
+use super::check::Check;
+use super::rig::Rig;
+use super::runner::Runner;
+use crate::child::probe::Record;
+use crate::error::{Context, Result};
+use crate::job::{Job, Program};
+use crate::launch::Sandbox;
+use crate::plan::layers::{Layer, Lifted};
+use crate::policy::Policy;
+use crate::policy::limits::Limit;
+use crate::policy::syscalls::Action;
+use crate::policy::tables::Arch;
+use crate::probe::{DryPass, Op, Probe, Progress};
+use crate::report::Report;
+use crate::sys::fd::above_stdio;
+use nix::errno::Errno;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+/// What any probe needs, so that a very tight profile does not stop it before its attempt.
+const LEAST: [(Limit, u64); 7] = [
+    (Limit::WallTime, 5000),
+    (Limit::CpuTime, 3000),
+    (Limit::Memory, 64 << 20),
+    (Limit::Processes, 4),
+    (Limit::OpenFiles, 16),
+    (Limit::FileSize, 1 << 20),
+    (Limit::Disk, 1 << 20),
+];
+
+#[derive(Clone, Copy)]
+pub(super) enum Under<'a> {
+    /// qharden's launcher, less these layers.
+    Qharden(&'a [Layer]),
+    Runner(&'a Runner),
+}
+
+#[derive(Debug)]
+pub(super) struct Trial {
+    pub(super) progress: Progress,
+    /// Whether the attempt had its effect.
+    pub(super) got_through: bool,
+    pub(super) report: Option<Report>,
+    /// The call that the filter refused, if that is what ended the probe.
+    pub(super) filtered: Option<String>,
+    /// Each ceiling that was changed for this run.
+    pub(super) adjustments: Vec<String>,
+    pub(super) complaint: String,
+}
+
+impl Trial {
+    pub(super) fn limit(&self) -> Option<Limit> {
+        Some(self.report.as_ref()?.limit.as_ref()?.name)
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let name =
+            |call: Option<u32>| call.and_then(|number| Arch::NATIVE.name(number)).unwrap_or("the call");
+        let limit = self.report.as_ref().and_then(|report| report.limit.as_ref());
+        match (limit, self.progress) {
+            (Some(breach), _) => {
+                let [observed, ceiling] =
+                    [breach.observed, breach.ceiling].map(|value| breach.name.unit().rounded(value));
+                format!("{} stopped it at {observed} of {ceiling}", breach.name.key())
+            }
+            _ if self.got_through => "it succeeded".to_owned(),
+            (_, Progress::Finished | Progress::Refused { errno: 0, .. }) => {
+                "it had no effect outside".to_owned()
+            }
+            (_, Progress::Refused { call, errno } | Progress::SetupRefused { call, errno }) => {
+                format!("{} failed with {:?}", name(call), Errno::from_raw(errno))
+            }
+            (_, Progress::NotStarted) => format!("it never started: {}", self.complaint),
+            (_, Progress::Execing) => "the program that it started failed".to_owned(),
+            (_, Progress::Running) => format!("it was ended: {}", self.complaint),
+        }
+    }
+}
+
+pub(super) fn run(bench: &Bench, check: &Check, under: Under) -> Result<Trial> {
+    let mut rig = Rig::new(bench).cannot("prepare the probe")?;
+    (check.build)(&mut rig).cannot("create the probe's fixtures")?;
+    let mut trial = run_once(&rig, check, under, &rig.script.0)?;
+    if let Some(next) = rig.next_run.as_ref().filter(|_| trial.got_through) {
+        trial = run_once(&rig, check, under, &next.0)?;
+    }
+    if let Some(witness) = &rig.witness {
+        trial.got_through = witness();
+    }
+    Ok(trial)
+}
+
+fn run_once(rig: &Rig, check: &Check, under: Under, ops: &[Op]) -> Result<Trial> {
+    let got_through = |progress, exited_well| {
+        progress == Progress::Finished || (progress == Progress::Execing && exited_well)
+    };
+    let layers = match under {
+        Under::Qharden(layers) => layers,
+        Under::Runner(runner) => {
+            let visit = runner.visit(ops, rig.bench).cannot("run the probe")?;
+            let (progress, complaint) = (visit.progress, visit.complaint);
+            let got_through = got_through(progress, visit.succeeded);
+            return Ok(Trial {
+                progress,
+                got_through,
+                report: None,
+                filtered: None,
+                adjustments: Vec::new(),
+                complaint,
+            });
+        }
+    };
+    let (policy, adjustments) = policy_for(rig, check)?;
+    let lifted = Lifted { layers: layers.iter().copied().collect(), exposed: rig.exposed.clone() };
+    let (progress, report, _) =
+        launch(rig.bench, &rig.bench.sandbox(&policy, lifted)?, ops, check.as_compiler, None)?;
+    Ok(Trial {
+        progress,
+        got_through: got_through(progress, report.exit_code == Some(0)) && report.limit.is_none(),
+        filtered: filtered(&policy, progress, &report)
+            .filter(|_| rig.bench.is_hardened() && !layers.contains(&Layer::Seccomp)),
+        complaint: report.message.clone().unwrap_or_default(),
+        report: Some(report),
+        adjustments,
+    })
+}
+
+/// The profile, plus the probe's own fixtures, and room in the ceilings that it is not about.
+fn policy_for(rig: &Rig, check: &Check) -> Result<(Policy, Vec<String>)> {
+    let mut policy = rig.bench.policy.clone();
+    for (path, access) in &rig.grants {
+        policy.grant(path, *access)?;
+    }
+    let limits = match &mut policy.compile {
+        Some(compile) if check.as_compiler => &mut compile.limits,
+        _ => &mut policy.limits,
+    };
+    let before = *limits;
+    for (limit, least) in
+        LEAST.iter().chain(&rig.needs).filter(|(limit, _)| !check.layers.contains(&Layer::Limit(*limit)))
+    {
+        limits.set(*limit, limits[*limit].max(*least));
+    }
+    check.scaled.inspect(|(limit, value)| limits.set(*limit, *value));
+    let describe = |limit: Limit| {
+        let verb = if limits[limit] < before[limit] { "scaled down" } else { "raised" };
+        format!("{} {verb} to {}", limit.key(), limit.unit().rounded(limits[limit]))
+    };
+    let adjustments =
+        Limit::ALL.into_iter().filter(|limit| limits[*limit] != before[*limit]).map(describe).collect();
+    Ok((policy, adjustments))
+}
+
+/// Runs `ops` through the one launcher. Also returns the errno of each dry call.
+pub(super) fn launch(
+    bench: &Bench,
+    sandbox: &Sandbox,
+    ops: &[Op],
+    as_compiler: bool,
+    dry: Option<DryPass>,
+) -> Result<(Progress, Report, Vec<i32>)> {
+    let create = || -> nix::Result<OwnedFd> {
+        let file = above_stdio(memfd_create(c"probe", MFdFlags::MFD_CLOEXEC)?)?;
+        nix::unistd::ftruncate(&file, size_of::<Record>() as i64).map(|()| file)
+    };
+    let record = Arc::new(create().cannot("create the probe's record")?);
+    let job =
+        Job::new(Program::Probe(Probe { ops: ops.to_vec(), record: Arc::clone(&record), as_compiler, dry }));
+    let report = sandbox.run_until(&job, Some(bench.interrupt))?.report;
+    let mut bytes = vec![0; size_of::<Record>()];
+    nix::sys::uio::pread(&*record, &mut bytes, 0).cannot("read the probe's record")?;
+    let progress = Progress::unpack(bytes.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word)));
+    let answers =
+        bytes[Record::ANSWERS_AT..].as_chunks().0.iter().map(|answer| u16::from_ne_bytes(*answer).into());
+    Ok((progress, report, answers.collect()))
+}
+
+/// A reported refusal is the supervisor's own word. A quiet one is known by its errno.
+fn filtered(policy: &Policy, progress: Progress, report: &Report) -> Option<String> {
+    let (Progress::Refused { call, errno } | Progress::SetupRefused { call, errno }) = progress else {
+        return report
+            .denials
+            .last()
+            .filter(|_| report.signal.as_deref() == Some("SIGSYS"))
+            .map(|denial| denial.name.clone());
+    };
+    let name = Arch::NATIVE.name(call?)?;
+    let rules = policy.syscalls.rules_of(name).iter();
+    let mut quiet = rules
+        .filter(|rule| rule.action == Action::Quiet)
+        .map(|rule| rule.errno.unwrap_or(policy.syscalls.errno));
+    let is_quiet = quiet.any(|quiet| quiet == errno) || (name == "clone3" && errno == libc::ENOSYS);
+    (is_quiet || report.denials.iter().any(|denial| denial.name == name)).then(|| name.to_owned())
+}
