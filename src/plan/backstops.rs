@@ -54,7 +54,7 @@ pub(super) fn for_step(limits: &Limits, setting: &Setting, weaker: &mut Vec<Stri
     let file_slack = if setting.writes_to_host { 0 } else { limits[Limit::FileSize] / 4 };
     let mut rlimits = vec![
         // The kernel charges this one by whole ticks, which on a busy host runs well ahead of real use.
- capped(Limit::CpuTime, RLIMIT_CPU, limits[Limit::CpuTime].div_ceil(1000) * 2 + 2),
+        capped(Limit::CpuTime, RLIMIT_CPU, limits[Limit::CpuTime].div_ceil(1000) * 2 + 2),
         capped(Limit::Processes, RLIMIT_NPROC, limits[Limit::Processes] + 1 + setting.other_tasks),
         capped(Limit::FileSize, RLIMIT_FSIZE, limits[Limit::FileSize] + 1 + file_slack),
         // Address space is not use: the caller's soft limits on it are lifted.

@@ -59,7 +59,9 @@ impl Judge<'_> {
                 None => self.against_control(&real, &control.unwrap_or_else(|| self.control())?)?,
             },
         };
-        if !real.adjustments.is_empty() {
+        if !real.adjustments.is_empty()
+            && self.check.layers.iter().any(|layer| matches!(layer, Layer::Limit(_)))
+        {
             verdict.detail += &format!(" ({})", real.adjustments.join(", "));
         }
         Ok(verdict)
@@ -108,7 +110,8 @@ impl Judge<'_> {
             .then(|| self.lifting(&with_seccomp))
             .transpose()?;
         let last = second.as_ref().unwrap_or(control);
-        let was_refused = !matches!(last.progress, Progress::NotStarted) && last.limit().is_none();
+        let was_refused =
+            !matches!(last.progress, Progress::NotStarted | Progress::Execing) && last.limit().is_none();
         Ok(match last.got_through {
             true if second.is_some() || other_rule.is_some() => {
                 Verdict::new(Masked, seen).by([Layer::Seccomp.name()])

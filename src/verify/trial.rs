@@ -68,9 +68,8 @@ impl Trial {
                 format!("{} stopped it at {observed} of {ceiling}", breach.name.key())
             }
             _ if self.got_through => "it succeeded".to_owned(),
-            (_, Progress::Finished | Progress::Refused { errno: 0, .. }) => {
-                "it had no effect outside".to_owned()
-            }
+            (_, Progress::Finished) => "it had no effect outside".to_owned(),
+            (_, Progress::Refused { errno: 0, .. }) => "what it looked for is not there".to_owned(),
             (_, Progress::Refused { call, errno } | Progress::SetupRefused { call, errno }) => {
                 format!("{} failed with {:?}", name(call), Errno::from_raw(errno))
             }

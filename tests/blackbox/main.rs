@@ -14,11 +14,12 @@ mod lifetime;
 mod profiles;
 mod streams;
 mod syscalls;
+mod verify;
 
 use fixture::{Fixture, User};
 use libtest_mimic::{Arguments, Trial};
 
-/// A test, and what it needs of the host: a program or file by its path, or `$VARIABLE`.
+/// A test, and what it needs of the host: a program or file by its path, `$VARIABLE`, or a `debug build`.
 pub(crate) struct Case {
     name: &'static str,
     needs: &'static [&'static str],
@@ -40,6 +41,7 @@ pub(crate) use cases;
 fn is_met(need: &str) -> bool {
     match need.strip_prefix('$') {
         Some(variable) => std::env::var_os(variable).is_some(),
+        None if need == "debug build" => cfg!(debug_assertions),
         None => std::path::Path::new(need).exists(),
     }
 }
@@ -60,6 +62,7 @@ fn main() -> std::process::ExitCode {
         profiles::CASES,
         streams::CASES,
         syscalls::CASES,
+        verify::CASES,
     ];
     let mut trials = Vec::new();
     for case in modules.into_iter().flatten() {

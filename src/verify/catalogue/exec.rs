@@ -12,23 +12,19 @@ use std::path::{Path, PathBuf};
 
 const NO_SCRATCH: &str = "set filesystem.execute_scratch = false";
 
-/// The smallest program: it exits with 0. It has a dynamic section, so that the loader will run it too.
+/// The smallest program: it exits with 0.
 fn program() -> Vec<u8> {
-    const HEADERS: u64 = 64 + 2 * 56;
-    const DYNAMIC: u64 = 3 * 16;
+    const HEADERS: u64 = 64 + 56;
     let (machine, code): (u16, [u8; 12]) = match Arch::NATIVE {
         Arch::X86_64 => (62, [0xb8, 0xe7, 0, 0, 0, 0x31, 0xff, 0x0f, 0x05, 0x90, 0x90, 0x90]),
         Arch::Aarch64 => (183, [0, 0, 0x80, 0xd2, 0xc8, 0x0b, 0x80, 0xd2, 0x01, 0, 0, 0xd4]),
     };
-    let (entry, size) = (HEADERS + DYNAMIC, HEADERS + DYNAMIC + code.len() as u64);
+    let (entry, size) = (HEADERS, HEADERS + code.len() as u64);
     let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>();
     let identity = words(&[0x01_0102_464c_457f, 0, 3 | u64::from(machine) << 16 | 1 << 32, entry, 64, 0]);
-    let sizes = words(&[64 << 32 | 56 << 48, 2]);
-    let load = words(&[1 | 7 << 32, 0, 0, 0, size, size, 0x1_0000]);
-    let dynamic = words(&[2 | 6 << 32, HEADERS, HEADERS, HEADERS, DYNAMIC, DYNAMIC, 8]);
-    // An empty string table and symbol table, and the end.
-    let tags = words(&[5, 8, 6, 8, 0, 0]);
-    [identity, sizes, load, dynamic, tags, code.into()].concat()
+    let sizes = words(&[64 << 32 | 56 << 48, 1]);
+    let load = words(&[1 | 5 << 32, 0, 0, 0, size, size, 0x1_0000]);
+    [identity, sizes, load, code.into()].concat()
 }
 
 fn write_program<'a>(script: &'a mut Script, path: &Path) -> &'a mut Script {
@@ -76,9 +72,15 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             } else {
                 "/lib/ld-linux-aarch64.so.1"
             };
+            // The loader hands a static program back to execve, so this needs a dynamic one.
+            rig.script.open("/usr/bin/true", O_RDONLY, Role::Setup).keep_in(1).open(
+                "dropped",
+                O_WRONLY | O_CREAT,
+                Role::Setup,
+            );
+            rig.script.setup(call!(sendfile(KEPT, Arg::Slot(1), 0, 1 << 20))).setup(call!(close(KEPT)));
             // With a slash, because a loader given a bare name searches for it.
-            write_program(&mut rig.script, Path::new("dropped"))
-                .op(Op::Exec { program: loader.into(), argument: Some("./dropped".into()) });
+            rig.script.op(Op::Exec { program: loader.into(), argument: Some("./dropped".into()) });
             Ok(())
         },
     );
