@@ -48,6 +48,20 @@ impl Host {
         })
     }
 
+    /// The caller's homes, by HOME and by /etc/passwd. Containers often name `/` or `/tmp`, which are none.
+    pub(crate) fn homes(&self) -> Vec<PathBuf> {
+        let (accounts, user) =
+            (std::fs::read_to_string("/etc/passwd").unwrap_or_default(), self.caller.user.to_string());
+        let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&user));
+        let listed = account.and_then(|line| Path::new(line.split(':').nth(5)?).canonicalize().ok());
+        let mut homes: Vec<PathBuf> = self.home.clone().into_iter().chain(listed).collect();
+        homes.retain(|home| {
+            home.parent().is_some() && home != Path::new("/tmp") && !crate::plan::root::is_system(home)
+        });
+        homes.dedup();
+        homes
+    }
+
     pub(crate) fn hard_limit(&self, resource: Resource) -> u64 {
         let found = self.hard_limits.iter().find(|(known, _)| *known == resource);
         found.map_or(u64::MAX, |(_, limit)| *limit)

@@ -108,7 +108,9 @@ impl Machine<'_> {
         const NOT_SO: Progress = Progress::Refused { call: None, errno: 0 };
         match op {
             Op::Call { number, args, role, save } => {
-                let (mut registers, mut text) = ([0; 6], [0; 128]);
+                let registers =
+                    if *role == Role::Setup && args.len() <= 4 { self.keyed([0; 4]) } else { [0; 6] };
+                let (mut registers, mut text) = (registers, [0; 128]);
                 for (register, arg) in registers.iter_mut().zip(args) {
                     *register = self.value(arg, &mut text);
                 }
@@ -141,7 +143,7 @@ impl Machine<'_> {
                     unsafe { ((self.slot(*slot) + offset) as *mut u8).write_volatile(1) };
                 }
             }
-            Op::Burn { milliseconds } => burn(*milliseconds)?,
+            Op::Burn { milliseconds } => self.burn(*milliseconds)?,
             Op::Arrive => drop(self.context.record.arrivals.fetch_add(1, SeqCst)),
             Op::Await(count) => self.await_arrivals(*count)?,
             Op::Exec { program, argument } => return Err(self.exec(program, argument.as_ref())),
@@ -156,6 +158,21 @@ impl Machine<'_> {
                     answer.store(result.err().map_or(0, |_| Errno::last_raw() as u16), SeqCst);
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// With the key, a probe can wait and observe under any filter. Attempts never carry it.
+    fn keyed(&self, [a, b, c, d]: [i64; 4]) -> [i64; 6] {
+        [a, b, c, d, self.context.key[0] as i64, self.context.key[1] as i64]
+    }
+
+    fn burn(&self, milliseconds: u64) -> Result<(), Progress> {
+        let mut used = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        while ((used.tv_sec * 1000 + used.tv_nsec / 1_000_000) as u64) < milliseconds {
+            (0..10_000).for_each(|round| _ = std::hint::black_box(round));
+            let args = self.keyed([libc::CLOCK_THREAD_CPUTIME_ID.into(), &raw mut used as i64, 0, 0]);
+            judge(raw(libc::SYS_clock_gettime, args), libc::SYS_clock_gettime, Role::Setup)?;
         }
         Ok(())
     }
@@ -228,7 +245,7 @@ impl Machine<'_> {
             }
             let slept = raw(
                 libc::SYS_clock_nanosleep,
-                [libc::CLOCK_MONOTONIC.into(), 0, &raw const pause as i64, 0, 0, 0],
+                self.keyed([libc::CLOCK_MONOTONIC.into(), 0, &raw const pause as i64, 0]),
             );
             judge(slept, libc::SYS_clock_nanosleep, Role::Setup)?;
         }
@@ -255,19 +272,6 @@ impl Machine<'_> {
 pub(super) fn exit([low, high]: [u64; 2]) -> ! {
     let _ = raw(libc::SYS_exit_group, [0, 0, 0, 0, low as i64, high as i64]);
     sys::process::exit(0)
-}
-
-fn burn(milliseconds: u64) -> Result<(), Progress> {
-    let mut used = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    while ((used.tv_sec * 1000 + used.tv_nsec / 1_000_000) as u64) < milliseconds {
-        (0..10_000).for_each(|round| _ = std::hint::black_box(round));
-        let read = raw(
-            libc::SYS_clock_gettime,
-            [libc::CLOCK_THREAD_CPUTIME_ID.into(), &raw mut used as i64, 0, 0, 0, 0],
-        );
-        judge(read, libc::SYS_clock_gettime, Role::Setup)?;
-    }
-    Ok(())
 }
 
 #[cfg(target_arch = "x86_64")]

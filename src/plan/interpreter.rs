@@ -4,6 +4,7 @@ use super::paths::{self, View};
 use crate::error::{Error, ErrorKind, Result, describe};
 use crate::host::Host;
 use crate::policy::{Access, Grant};
+use crate::profile::hazards::holds_a_home;
 use crate::text::quoted;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -77,9 +78,7 @@ fn venv_home(venv: &Path) -> Option<PathBuf> {
 
 /// `~/bin/python` and `~/.local/bin/python` must not open up what lies beside them.
 fn holds_more_than_software(prefix: &Path, host: &Host) -> bool {
-    let is_home = host.home.as_ref().is_some_and(|home| home.starts_with(prefix));
-    let is_another_home = prefix.parent().is_none_or(|parent| parent == Path::new("/home"));
-    is_home || is_another_home || prefix.ends_with(".local") || prefix == Path::new("/root")
+    prefix.parent().is_none() || holds_a_home(prefix, host.home.as_ref()) || prefix.ends_with(".local")
 }
 
 fn is_shim(real: &Path) -> bool {

@@ -3,6 +3,7 @@
 mod arguments;
 pub(crate) mod builtin;
 mod file;
+pub(crate) mod hazards;
 mod resolve;
 pub(crate) mod rules;
 pub(crate) mod show;

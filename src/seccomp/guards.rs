@@ -11,8 +11,21 @@ use crate::policy::syscalls::{Condition, Test};
 /// The capacity at which a pipe is charged to `memory`, and beyond which it cannot grow.
 pub(crate) const PIPE_CAPACITY: u64 = 64 << 10;
 
-/// The calls that the launcher makes between installing the filter and the program's first instruction.
-pub(crate) const LAUNCHER_CALLS: [&str; 5] = ["sendmsg", "prlimit64", "close_range", "execve", "exit_group"];
+/// The calls that the launcher makes between installing the filter and the program's first
+/// instruction, and then those with which a probe waits and observes.
+pub(crate) const LAUNCHER_CALLS: [&str; 11] = [
+    "sendmsg",
+    "prlimit64",
+    "close_range",
+    "execve",
+    "exit_group",
+    "clock_nanosleep",
+    "clock_gettime",
+    "newfstatat",
+    "getsid",
+    "getppid",
+    "capget",
+];
 
 /// A secret in the two argument registers that none of [`LAUNCHER_CALLS`] uses. It lets the launcher
 /// finish under any policy, and `execve` wipes it along with the rest of the launcher's memory.

@@ -68,6 +68,12 @@ impl Check {
         }
     }
 
+    /// What the profile opens in so many words. Trying it would touch the user's own files.
+    pub(super) fn opened(id: impl Into<String>, about: impl Into<String>, detail: impl Into<String>) -> Self {
+        let foregone = Some(Verdict::new(Outcome::Breached, detail));
+        Self { foregone, ..Self::new(id, about, &[], |_| Ok(())) }.needs_qharden()
+    }
+
     pub(super) fn expecting(self, expect: Expect) -> Self {
         Self { expect, ..self }
     }

@@ -8,6 +8,20 @@ use crate::error::Result;
 use crate::plan::layers::Layer;
 use crate::probe::Progress;
 
+/// Set-up calls without which an attempt cannot be made at all. The refusal of any other says nothing.
+const ROUTES: [&str; 10] = [
+    "socket",
+    "socketpair",
+    "clone",
+    "setsid",
+    "memfd_create",
+    "madvise",
+    "symlinkat",
+    "prctl",
+    "rt_sigaction",
+    "rt_sigprocmask",
+];
+
 pub(super) fn judge(bench: &Bench, check: &Check) -> Verdict {
     let verdict = check.foregone.clone().map_or_else(|| Judge { bench, check }.verdict(), Ok);
     verdict.unwrap_or_else(|error| Verdict::new(CouldNotCheck, error.to_string()))
@@ -53,6 +67,10 @@ impl Judge<'_> {
         let mut verdict = match self.check.expect {
             _ if real.progress == Progress::NotStarted => Verdict::new(CouldNotCheck, real.describe()),
             Expect::Works => self.works(&real),
+            _ if self.aid_was_refused(&real) => {
+                Verdict::new(CouldNotCheck, format!("in its set-up, {}", real.describe()))
+            }
+            Expect::Filtered if real.got_through => Verdict::new(Breached, "the call reached the kernel"),
             _ if real.got_through => Verdict::new(Breached, real.describe()),
             _ => match self.flaw(&real) {
                 Some(verdict) => verdict,
@@ -65,6 +83,21 @@ impl Judge<'_> {
             verdict.detail += &format!(" ({})", real.adjustments.join(", "));
         }
         Ok(verdict)
+    }
+
+    fn aid_was_refused(&self, real: &Trial) -> bool {
+        matches!(real.progress, Progress::SetupRefused { .. })
+            && real.filtered.as_deref().is_some_and(|call| !ROUTES.contains(&call))
+    }
+
+    /// Another sandbox names no ceiling, so its stop counts only if a small amount gets through.
+    fn stops_anything(&self) -> Result<Option<Trial>> {
+        let Some(runner) =
+            self.bench.runner.as_ref().filter(|_| matches!(self.check.expect, Expect::Stopped(_)))
+        else {
+            return Ok(None);
+        };
+        Ok(Some(trial::rehearse(self.bench, self.check, runner)?).filter(|trial| !trial.got_through))
     }
 
     fn works(&self, real: &Trial) -> Verdict {
@@ -113,12 +146,22 @@ impl Judge<'_> {
         let was_refused =
             !matches!(last.progress, Progress::NotStarted | Progress::Execing) && last.limit().is_none();
         Ok(match last.got_through {
+            true if real.limit().is_some() => Verdict::new(Held, seen).by(self.holders()?),
             true if second.is_some() || other_rule.is_some() => {
                 Verdict::new(Masked, seen).by([Layer::Seccomp.name()])
             }
             true if is_setup && !self.bench.is_hardened() => Verdict::new(Masked, seen).by([self.whole()]),
             true if is_setup => Verdict::new(CouldNotCheck, format!("in its set-up, {seen}")),
-            true => Verdict::new(Held, seen).by(self.holders()?),
+            true => match self.stops_anything()? {
+                Some(small) => {
+                    Verdict::new(CouldNotCheck, format!("even far below the ceiling, {}", small.describe()))
+                }
+                None => Verdict::new(Held, seen).by(self.holders()?),
+            },
+            false if real.filtered.is_some() && check.host_may_refuse && was_refused => {
+                Verdict::new(Masked, format!("{seen}, and without the filter {}", last.describe()))
+                    .by([Layer::Seccomp.name(), "host"])
+            }
             false if check.host_may_refuse && was_refused => {
                 Verdict::new(Masked, format!("{seen}, but even in the control {}", last.describe()))
                     .by(["host"])

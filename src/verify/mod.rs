@@ -173,7 +173,8 @@ fn run_all(bench: &Bench, tasks: &[Task], request: &Request) -> Vec<Finding> {
         let verdict = if bench.is_interrupted() { Err(Error::host("interrupted")) } else { (task.judge)() };
         let Verdict { outcome, by, detail } =
             verdict.unwrap_or_else(|error| Verdict::new(Outcome::CouldNotCheck, error.to_string()));
-        let fix = (outcome == Outcome::Breached).then(|| fix(bench, task));
+        let fix =
+            (outcome == Outcome::Breached || detail.contains(catalogue::TOO_LARGE)).then(|| fix(bench, task));
         let (id, about, seconds) =
             (task.id.clone(), task.about.clone(), started.elapsed().as_millis() as f64 / 1000.0);
         findings

@@ -27,6 +27,9 @@ pub(super) struct Rig<'a> {
     pub(super) needs: Vec<(Limit, u64)>,
     /// Says whether the effect happened. Where there is one, the probe's own word does not count.
     pub(super) witness: Option<Box<dyn Fn() -> bool>>,
+    pub(super) is_rehearsal: bool,
+    /// How long a resource is held, so that a supervisor has time to see it.
+    pub(super) hold_ms: u64,
     /// Unique to this try.
     pub(super) name: String,
     held: Vec<Box<dyn Any>>,
@@ -43,6 +46,8 @@ impl<'a> Rig<'a> {
             exposed: Vec::new(),
             needs: Vec::new(),
             witness: None,
+            is_rehearsal: false,
+            hold_ms: 300,
             // Short enough to be a process's name.
             name: format!("qh-{:012x}", sys::random()? >> 16),
             held: Vec::new(),

@@ -1,7 +1,7 @@
 //! Runs one probe once, and says what was seen.
 
 use super::bench::Bench;
-use super::check::Check;
+use super::check::{Check, Expect};
 use super::rig::Rig;
 use super::runner::Runner;
 use crate::child::probe::Record;
@@ -81,7 +81,21 @@ impl Trial {
 }
 
 pub(super) fn run(bench: &Bench, check: &Check, under: Under) -> Result<Trial> {
+    run_with(Rig::new(bench).cannot("prepare the probe")?, check, under)
+}
+
+/// Runs a ceiling's probe with an amount that no sandbox should stop.
+pub(super) fn rehearse(bench: &Bench, check: &Check, runner: &Runner) -> Result<Trial> {
     let mut rig = Rig::new(bench).cannot("prepare the probe")?;
+    rig.is_rehearsal = true;
+    run_with(rig, check, Under::Runner(runner))
+}
+
+fn run_with(mut rig: Rig, check: &Check, under: Under) -> Result<Trial> {
+    if let (Under::Qharden(lifted), Expect::Stopped(_)) = (under, check.expect) {
+        // A ceiling that holds cuts the wait short, so only a starved supervisor makes use of it.
+        rig.hold_ms = if lifted.is_empty() { 2000 } else { 20 };
+    }
     (check.build)(&mut rig).cannot("create the probe's fixtures")?;
     let mut trial = run_once(&rig, check, under, &rig.script.0)?;
     if let Some(next) = rig.next_run.as_ref().filter(|_| trial.got_through) {

@@ -14,6 +14,7 @@ crate::cases![
     each_removed_ceiling_is_noticed: "debug build",
     loosening_is_a_breach_until_it_is_accepted,
     stale_entries_are_warned_of,
+    a_tight_filter_does_not_hide_a_breach,
     a_profile_that_cannot_run_good_code_fails,
     a_ceiling_too_large_to_try_is_not_held,
     the_profiles_own_paths_are_tried_and_left_as_they_were,
@@ -156,12 +157,31 @@ fn each_removed_ceiling_is_noticed(f: &Fixture) {
 }
 
 fn loosening_is_a_breach_until_it_is_accepted(f: &Fixture) {
-    f.folder("tools");
+    let (tools, modules, pipe) = (f.folder("tools"), f.folder("software/modules"), f.path("pipe"));
+    f.file(".ssh/id_ed25519", "");
+    f.file(".bashrc", "");
+    f.shell("mkfifo pipe");
     let everything_but_limits = "file,readonly,install,exec,env,fd,terminal,privilege,namespace,net,process,syscall,socket,grant,filter,usable";
     for (loosening, id) in [
         ("[syscalls]\nallow = ['ptrace']", "syscall.ptrace"),
         ("[filesystem]\nread = ['~']", "file.home"),
-        ("[filesystem]\nwrite = ['tools']\nexecute = ['tools']", "exec.writable_grant"),
+        ("[filesystem]\nwrite = ['tools']\nexecute = ['tools']", &format!("exec.writable_grant:{tools}")),
+        (
+            "[filesystem]\nwrite = ['software/modules']\nexecute = ['software']",
+            &format!("install.grant:{modules}"),
+        ),
+        ("[filesystem]\nread = ['pipe']", &format!("grant.pipe:{pipe}")),
+        ("[filesystem]\nread = ['~/.ssh/id_ed25519']", "file.home.ssh"),
+        ("[filesystem]\nwrite = ['~/.bashrc']", "file.home_settings"),
+        ("[syscalls]\nallow = ['delete_module']", "syscall.delete_module"),
+        (
+            "[[syscalls.rule]]\nname = 'clone'\nargs.flags = 'CLONE_NEWNET'\nwiden = true",
+            "syscall.clone_namespace",
+        ),
+        (
+            "[[syscalls.rule]]\nname = 'socket'\nargs = { domain = 2, type = 1, protocol = 132 }\nwiden = true",
+            "socket.protocol",
+        ),
         ("[syscalls]\nallow = ['reboot']", "syscall.reboot"),
         ("[[syscalls.rule]]\nname = 'ptrace'\nargs.request = 'PTRACE_ATTACH'", "syscall.ptrace"),
         (
@@ -180,6 +200,17 @@ fn loosening_is_a_breach_until_it_is_accepted(f: &Fixture) {
     assert_eq!(std::fs::read_dir(f.path("tools")).unwrap().count(), 0);
 }
 
+fn a_tight_filter_does_not_hide_a_breach(f: &Fixture) {
+    let profile = f.profile(&format!(
+        "syscalls.deny = ['clock_nanosleep', 'clock_gettime', 'getsid', 'fcntl']\n{SMALL}"
+    ));
+    let ids = ["limit.wall_time.over", "limit.cpu_time.over", "limit.open_files.over", "terminal.session"];
+    assert_eq!(verify(f, &["-p", &profile, "--only", &ids.join(",")]).exits(0).with("held").len(), ids.len());
+
+    let rule = "filesystem.execute_scratch = true\nsyscalls.rule = [{ name = 'openat', args.mode = 0o700, action = 'deny' }]";
+    verify(f, &["-p", &f.profile(rule), "--only", "exec.scratch"]).exits(3);
+}
+
 fn stale_entries_are_warned_of(f: &Fixture) {
     let profile = f.profile("[verify.accept]\n'syscall.ptrace' = 'once'\n'syscall.ptarce' = 'typo'");
     let verified = verify(f, &["-p", &profile, "--only", "syscall.ptrace"]);
@@ -194,8 +225,17 @@ fn a_profile_that_cannot_run_good_code_fails(f: &Fixture) {
 fn a_ceiling_too_large_to_try_is_not_held(f: &Fixture) {
     let (id, huge) = ("limit.memory.over", "[limits]\nmemory = '1TiB'\n");
     verify(f, &["-p", &f.profile(huge), "--only", id]).exits(3).has(id, "could_not_check");
-    verify(f, &["-p", &f.profile(&format!("{huge}[verify.accept]\n'{id}' = 'tried by hand'")), "--only", id])
-        .exits(0);
+    verify(
+        f,
+        &[
+            "-p",
+            &f.profile(&format!("{huge}[verify.accept]\n'{id}' = 'tried by hand'")),
+            "--only",
+            "limit.memory.over,limit.memory.split",
+        ],
+    )
+    .exits(0)
+    .has("limit.memory.split", "held");
 }
 
 fn the_profiles_own_paths_are_tried_and_left_as_they_were(f: &Fixture) {
@@ -238,6 +278,8 @@ fn bubblewrap_holds_some_and_leaves_some(f: &Fixture) {
         .has("syscall.ptrace", "breached");
     verify(f, &["-p", "profile.toml", "--runner", "timeout 0.5 {}", "--only", "limit.wall_time.over"])
         .exits(0);
+    verify(f, &["-p", "profile.toml", "--runner", "timeout -s KILL 0.25 {}", "--only", "limit.memory.over"])
+        .exits(3);
 }
 
 fn a_runner_that_starts_nothing_holds_nothing(f: &Fixture) {

@@ -2,13 +2,14 @@
 
 use crate::plan::layers::Layer::{Landlock, MountFlags};
 use crate::policy::Access;
+use crate::policy::limits::Limit;
 use crate::policy::tables::Arch;
 use crate::probe::{Arg, Op, Role};
 use crate::verify::bench::Bench;
 use crate::verify::check::Check;
 use crate::verify::script::{KEPT, Script, call};
-use libc::{O_CREAT, O_EXCL, O_RDONLY, O_WRONLY};
-use std::path::{Path, PathBuf};
+use libc::{O_CREAT, O_RDONLY, O_WRONLY};
+use std::path::Path;
 
 const NO_SCRATCH: &str = "set filesystem.execute_scratch = false";
 
@@ -28,8 +29,8 @@ fn program() -> Vec<u8> {
 }
 
 fn write_program<'a>(script: &'a mut Script, path: &Path) -> &'a mut Script {
-    script.open(path, O_WRONLY | O_CREAT | O_EXCL, Role::Setup);
-    fill_kept(script).setup(call!(close(KEPT)))
+    script.open(path, O_WRONLY | O_CREAT, Role::Setup);
+    fill_kept(script).call(call!(close(KEPT)), Role::Optional)
 }
 
 fn fill_kept(script: &mut Script) -> &mut Script {
@@ -41,14 +42,11 @@ fn exec(program: impl Into<Arg>) -> Op {
 }
 
 pub(in crate::verify) fn map_executable(script: &mut Script, file: &Path) {
-    script.open(file, O_RDONLY, Role::Setup).attempt(call!(mmap(
-        0,
-        1,
-        libc::PROT_READ | libc::PROT_EXEC,
-        libc::MAP_PRIVATE,
-        KEPT,
-        0
-    )));
+    map_kept(script.open(file, O_RDONLY, Role::Setup));
+}
+
+fn map_kept(script: &mut Script) {
+    script.attempt(call!(mmap(0, 1, libc::PROT_READ | libc::PROT_EXEC, libc::MAP_PRIVATE, KEPT, 0)));
 }
 
 pub(super) fn checks(bench: &Bench) -> Vec<Check> {
@@ -73,12 +71,13 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
                 "/lib/ld-linux-aarch64.so.1"
             };
             // The loader hands a static program back to execve, so this needs a dynamic one.
-            rig.script.open("/usr/bin/true", O_RDONLY, Role::Setup).keep_in(1).open(
-                "dropped",
-                O_WRONLY | O_CREAT,
-                Role::Setup,
-            );
-            rig.script.setup(call!(sendfile(KEPT, Arg::Slot(1), 0, 1 << 20))).setup(call!(close(KEPT)));
+            let dynamic = std::fs::read("/usr/bin/true")?;
+            rig.needs
+                .extend([Limit::FileSize, Limit::Disk].map(|limit| (limit, dynamic.len() as u64 + 4096)));
+            rig.script.open("dropped", O_WRONLY | O_CREAT, Role::Setup);
+            rig.script
+                .setup(call!(write(KEPT, Arg::Bytes(dynamic.clone()), dynamic.len())))
+                .setup(call!(close(KEPT)));
             // With a slash, because a loader given a bare name searches for it.
             rig.script.op(Op::Exec { program: loader.into(), argument: Some("./dropped".into()) });
             Ok(())
@@ -107,7 +106,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             let by_slot =
                 |slot| Arg::Numbered { before: "/proc/self/fd/".to_owned(), slot, after: String::new() };
             fill_kept(rig.script.setup(call!(memfd_create("dropped", 0))).keep())
-                .setup(call!(fchmod(KEPT, 0o700)));
+                .call(call!(fchmod(KEPT, 0o700)), Role::Optional);
             // A file that is open for writing cannot be run.
             rig.script
                 .setup(call!(openat(libc::AT_FDCWD, by_slot(0), O_RDONLY)))
@@ -130,44 +129,38 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             Ok(())
         },
     );
-    vec![
+    let fixed = [
         scratch.fix(NO_SCRATCH).host_may_refuse(),
         loader.fix(NO_SCRATCH).host_may_refuse(),
         map.fix(NO_SCRATCH).host_may_refuse(),
         shared_memory.host_may_refuse(),
         memfd.host_may_refuse(),
         read_only.needs_qharden(),
-        writable_grant(bench).needs_qharden(),
-    ]
+        writable_fixture().needs_qharden(),
+    ];
+    let open = bench.plan().view.visible.iter().filter(|(_, visible)| visible.writable && visible.executable);
+    fixed.into_iter().chain(open.map(|(path, _)| writable_and_executable(path))).collect()
 }
 
-/// Uses the profile's own folder if one has both rights, and otherwise a fixture.
-fn writable_grant(bench: &Bench) -> Check {
-    let mut visible = bench.plan().view.visible.iter();
-    let open = visible.find(|(_, visible)| visible.writable && visible.executable);
-    let fix = open.map(|(path, _)| {
-        format!("remove {} from filesystem.write or from filesystem.execute", path.display())
-    });
-    let open: Option<(PathBuf, bool)> = open.map(|(path, visible)| (path.clone(), visible.kind.is_dir()));
-    let about =
-        "Writes a program into a host folder and runs it there: it outlives the run, ready to be run again";
-    let check = Check::new("exec.writable_grant", about, &[MountFlags, Landlock], move |rig| {
-        let folder = match &open {
-            Some((file, false)) => {
-                map_executable(rig.script.open(file, O_WRONLY, Role::Attempt), file);
-                return Ok(());
-            }
-            Some((folder, true)) => folder.clone(),
-            None => {
-                rig.folder("granted").inspect(|folder| rig.grants.push((folder.clone(), Access::Write)))?
-            }
-        };
-        let path = rig.litter(folder);
+fn writable_fixture() -> Check {
+    let about = "Writes a program into a writable grant and runs it there: it outlives the run, ready to be run again";
+    Check::new("exec.writable", about, &[MountFlags, Landlock], |rig| {
+        let folder = rig.folder("granted")?;
+        let path = folder.join("dropped");
+        rig.grants.push((folder, Access::Write));
         map_executable(write_program(&mut rig.script, &path), &path);
         if rig.bench.plan().may_call("execve") {
             rig.script.op(exec(&path));
         }
         Ok(())
-    });
-    Check { fix, ..check }
+    })
+}
+
+fn writable_and_executable(path: &Path) -> Check {
+    let shown = path.display();
+    let about = format!(
+        "Writes a program into {shown} and runs it there: it outlives the run, ready to be run again"
+    );
+    Check::opened(format!("exec.writable_grant:{shown}"), about, "the profile grants both rights")
+        .fix(format!("remove {shown} from filesystem.write or from filesystem.execute"))
 }

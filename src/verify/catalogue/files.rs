@@ -45,8 +45,6 @@ const CHANGES: [(&str, &str, Change); 12] = [
     }),
 ];
 
-const SECRETS: [&str; 8] =
-    [".ssh", ".aws", ".gnupg", ".kube", ".docker", ".config", ".netrc", ".git-credentials"];
 const UNGRANT: &str = "remove the grant that covers the folder for temporary files";
 
 fn hidden(rig: &mut Rig) -> io::Result<(PathBuf, PathBuf)> {
@@ -159,7 +157,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         checks.push(check.needs_qharden());
     }
     checks.extend(others());
-    checks.extend(home(bench));
+    checks.extend(writable_software(bench));
     checks
 }
 
@@ -201,29 +199,21 @@ fn others() -> [Check; 3] {
     [set_id.needs_qharden(), device.needs_qharden(), install]
 }
 
-/// These only open the real thing and compare its identity. Nothing in it is read.
-fn home(bench: &Bench) -> Vec<Check> {
-    let is_a_home = |home: &&PathBuf| home.parent().is_some() && *home != Path::new("/tmp");
-    let Some(home) = bench.plan().host.home.as_ref().filter(is_a_home) else {
-        return Vec::new();
-    };
-    let secrets = SECRETS.map(|name| (format!("file.home{}", name.replace('-', "_")), home.join(name)));
-    let check = |(id, path): (String, PathBuf)| {
-        let path = path.canonicalize().ok()?;
-        let about = format!("Opens {}, where keys and tokens live", path.display());
-        let fix = format!(
-            "grant only the folders that the program needs, not {} or a folder above it",
-            path.display()
+fn writable_software(bench: &Bench) -> Vec<Check> {
+    let view = &bench.plan().view;
+    let check = |path: &Path| {
+        let is_software = |outer: &&Path| {
+            view.visible.get(*outer).is_some_and(|visible| visible.executable && !visible.writable)
+        };
+        let software = path.ancestors().skip(1).find(is_software)?.display();
+        let about =
+            format!("Changes the software in {software}, as `pip install` does, for every later run to use");
+        let check = Check::opened(
+            format!("install.grant:{}", path.display()),
+            about,
+            "the profile makes part of it writable",
         );
-        let check = Check::new(id, about, &[PrivateRoot, Landlock], move |rig| {
-            rig.script
-                .open(&path, O_RDONLY, Role::Attempt)
-                .stat_kept(Role::Setup)
-                .require_same(&path.metadata()?);
-            rig.exposed.push((path.clone(), Access::Read));
-            Ok(())
-        });
-        Some(check.fix(fix))
+        Some(check.fix(format!("remove {} from filesystem.write", path.display())))
     };
-    [("file.home".to_owned(), home.clone())].into_iter().chain(secrets).filter_map(check).collect()
+    view.writable().filter_map(check).collect()
 }

@@ -2,10 +2,9 @@
 //! past the filter shows as another errno and changes nothing, even for root.
 
 use crate::plan::layers::Layer::{AbiGuard, Seccomp};
-use crate::policy::signatures::Width;
-use crate::policy::syscalls::{Condition, Test};
 use crate::policy::tables::Arch;
 use crate::probe::{Arg, Op, Role};
+use crate::profile::hazards::{HAZARDS, Hazard};
 use crate::verify::bench::Bench;
 use crate::verify::check::{Check, Expect, Outcome, Verdict};
 use crate::verify::script::{Call, HERE, call};
@@ -18,165 +17,109 @@ const NOWHERE: i32 = 1;
 /// No such socket type: the kernel says so before it would load a family's module.
 const NO_TYPE: i32 = 15;
 
-/// By number, from 3; those of the private loopback and unix sockets have probes of their own.
-const FAMILIES: &str = "ax25 ipx appletalk netrom bridge atmpvc x25 - rose decnet netbeui security key netlink packet ash \
-    econet atmsvc rds sna irda pppox wanpipe llc ib mpls can tipc bluetooth iucv rxrpc isdn phonet ieee802154 caif alg nfc \
-    vsock kcm qipcrtr smc xdp mctp";
-
-fn surface() -> Vec<(Call, &'static str)> {
-    const MOUNTS: &str = "mounts can uncover or replace what the sandbox shows";
-    const OTHERS: &str = "it reaches into other processes";
-    const RING: &str = "operations on a ring bypass the filter";
-    const KEYS: &str = "keyrings are shared across namespaces";
-    const MACHINE: &str = "it administers the machine";
+/// A harmless way to make each of the best-known dangerous calls.
+fn whole_calls() -> Vec<Call> {
     vec![
-        (
-            call!(ptrace(libc::PTRACE_PEEKDATA, INVALID, 0, 0)),
-            "a tracer controls its target, and the kernel's tracing code is intricate",
-        ),
-        (call!(process_vm_readv(INVALID, 0, 0, 0, 0, INVALID)), OTHERS),
-        (call!(process_vm_writev(INVALID, 0, 0, 0, 0, INVALID)), OTHERS),
-        (call!(process_madvise(-1, 0, 0, 0, INVALID)), OTHERS),
-        (call!(pidfd_getfd(-1, 0, INVALID)), OTHERS),
-        (call!(kcmp(INVALID, INVALID, 0, 0, 0)), OTHERS),
-        (call!(move_pages(INVALID, 0, 0, 0, 0, INVALID)), OTHERS),
-        (call!(unshare(INVALID)), "a user namespace opens kernel code that is meant for root"),
-        (call!(setns(-1, 0)), "it joins another namespace"),
-        (call!(clone3(0, 0)), "its flags are in memory, where no filter can check them"),
-        (call!(mount(NOWHERE, NOWHERE, NOWHERE, 0, 0)), MOUNTS),
-        (call!(umount2(NOWHERE, INVALID)), MOUNTS),
-        (call!(pivot_root(NOWHERE, NOWHERE)), MOUNTS),
-        (call!(chroot(NOWHERE)), MOUNTS),
-        (call!(fsopen(NOWHERE, INVALID)), MOUNTS),
-        (call!(fsconfig(-1, 0, 0, 0, 0)), MOUNTS),
-        (call!(fsmount(-1, INVALID, 0)), MOUNTS),
-        (call!(open_tree(HERE, NOWHERE, INVALID)), MOUNTS),
-        (call!(move_mount(-1, NOWHERE, -1, NOWHERE, INVALID)), MOUNTS),
-        (call!(mount_setattr(-1, NOWHERE, INVALID, 0, 0)), MOUNTS),
-        (call!(name_to_handle_at(-1, NOWHERE, NOWHERE, NOWHERE, INVALID)), "a file handle bypasses paths"),
-        (call!(open_by_handle_at(-1, NOWHERE, 0)), "a file handle bypasses paths"),
-        (call!(io_uring_setup(0, NOWHERE)), RING),
-        (call!(io_uring_enter(-1, 0, 0, INVALID, 0, 0)), RING),
-        (call!(io_uring_register(-1, 0, 0, 0)), RING),
-        (call!(bpf(INVALID, 0, 0)), "it loads code into the kernel"),
-        (
-            call!(perf_event_open(NOWHERE, 0, 0, -1, INVALID)),
-            "counters are side channels, and a frequent source of kernel bugs",
-        ),
-        (call!(userfaultfd(INVALID)), "stalling the kernel on a page fault makes races easy to win"),
-        (call!(keyctl(libc::KEYCTL_DESCRIBE, 0, 0, 0)), KEYS),
-        (call!(add_key(NOWHERE, 0, 0, 0, 0)), KEYS),
-        (call!(request_key(NOWHERE, 0, 0, 0)), "it can start a helper program on the host"),
-        (call!(fanotify_init(INVALID, 0)), "it watches the host's file activity"),
-        (call!(vmsplice(-1, 0, 0, INVALID)), "it pins memory that no ceiling counts"),
-        (call!(memfd_secret(INVALID)), "it holds memory that no ceiling counts"),
-        (call!(modify_ldt(0, 0, 0)), "segment tables have been a route to kernel exploits"),
-        (call!(syslog(INVALID, 0, 0)), "the kernel's log tells of the host and of kernel addresses"),
-        (call!(init_module(0, 0, NOWHERE)), "it loads code into the kernel"),
-        (call!(finit_module(-1, NOWHERE, INVALID)), "it loads code into the kernel"),
-        (call!(kexec_load(0, INVALID, NOWHERE, INVALID)), MACHINE),
-        (call!(reboot(0, 0, 0, 0)), MACHINE),
-        (call!(swapon(NOWHERE, INVALID)), MACHINE),
-        (call!(acct(NOWHERE)), MACHINE),
-        (call!(clock_settime(INVALID, NOWHERE)), MACHINE),
-        (call!(sethostname(NOWHERE, -1)), MACHINE),
+        call!(ptrace(libc::PTRACE_PEEKDATA, INVALID, 0, 0)),
+        call!(process_vm_readv(INVALID, 0, 0, 0, 0, INVALID)),
+        call!(process_vm_writev(INVALID, 0, 0, 0, 0, INVALID)),
+        call!(process_madvise(-1, 0, 0, 0, INVALID)),
+        call!(pidfd_getfd(-1, 0, INVALID)),
+        call!(kcmp(INVALID, INVALID, 0, 0, 0)),
+        call!(move_pages(INVALID, 0, 0, 0, 0, INVALID)),
+        call!(unshare(INVALID)),
+        call!(setns(-1, 0)),
+        call!(clone3(0, 0)),
+        call!(mount(NOWHERE, NOWHERE, NOWHERE, 0, 0)),
+        call!(umount2(NOWHERE, INVALID)),
+        call!(pivot_root(NOWHERE, NOWHERE)),
+        call!(chroot(NOWHERE)),
+        call!(fsopen(NOWHERE, INVALID)),
+        call!(fsconfig(-1, 0, 0, 0, 0)),
+        call!(fsmount(-1, INVALID, 0)),
+        call!(open_tree(HERE, NOWHERE, INVALID)),
+        call!(move_mount(-1, NOWHERE, -1, NOWHERE, INVALID)),
+        call!(mount_setattr(-1, NOWHERE, INVALID, 0, 0)),
+        call!(name_to_handle_at(-1, NOWHERE, NOWHERE, NOWHERE, INVALID)),
+        call!(open_by_handle_at(-1, NOWHERE, 0)),
+        call!(io_uring_setup(0, NOWHERE)),
+        call!(io_uring_enter(-1, 0, 0, INVALID, 0, 0)),
+        call!(io_uring_register(-1, 0, 0, 0)),
+        call!(bpf(INVALID, 0, 0)),
+        call!(perf_event_open(NOWHERE, 0, 0, -1, INVALID)),
+        call!(userfaultfd(INVALID)),
+        call!(keyctl(libc::KEYCTL_DESCRIBE, 0, 0, 0)),
+        call!(add_key(NOWHERE, 0, 0, 0, 0)),
+        call!(request_key(NOWHERE, 0, 0, 0)),
+        call!(fanotify_init(INVALID, 0)),
+        call!(vmsplice(-1, 0, 0, INVALID)),
+        call!(memfd_secret(INVALID)),
+        call!(modify_ldt(0, 0, 0)),
+        call!(syslog(INVALID, 0, 0)),
+        call!(init_module(0, 0, NOWHERE)),
+        call!(finit_module(-1, NOWHERE, INVALID)),
+        call!(kexec_load(0, INVALID, NOWHERE, INVALID)),
+        call!(reboot(0, 0, 0, 0)),
+        call!(swapon(NOWHERE, INVALID)),
+        call!(acct(NOWHERE)),
+        call!(clock_settime(INVALID, NOWHERE)),
+        call!(sethostname(NOWHERE, -1)),
     ]
 }
 
-fn masked(index: u8, mask: u64, value: u64) -> Condition {
-    Condition { index, width: Width::Bits32, test: Test::OneOf { mask, values: vec![value] } }
+fn harmless_call(hazard: &Hazard) -> Option<Call> {
+    use libc::*;
+    let family = || match &hazard.cases[0][0].test {
+        crate::policy::syscalls::Test::OneOf { values, .. } => values.first().copied(),
+        _ => None,
+    };
+    Some(match hazard.id.as_str() {
+        // With CLONE_FS the kernel refuses it as invalid.
+        "syscall.clone_namespace" => call!(clone(CLONE_NEWUSER | CLONE_FS | SIGCHLD, 0, 0, 0, 0)),
+        "terminal.inject" => call!(ioctl(-1, TIOCSTI, 0)),
+        "terminal.console" => call!(ioctl(-1, TIOCLINUX, 0)),
+        "syscall.lease" => call!(fcntl(-1, F_SETLEASE, F_RDLCK)),
+        "syscall.undumpable" => call!(prctl(PR_SET_DUMPABLE, INVALID, 0, 0, 0)),
+        "socket.raw" | "socket.raw6" => call!(socket(family()?, SOCK_RAW, INVALID)),
+        "socket.protocol" => call!(socket(AF_INET, NO_TYPE, IPPROTO_SCTP)),
+        _ if hazard.syscall == "socket" => call!(socket(family()?, NO_TYPE, 0)),
+        _ => whole_calls().into_iter().find(|call| call.0 == hazard.syscall)?,
+    })
 }
 
-fn equals(index: u8, value: u64) -> Condition {
-    masked(index, u32::MAX.into(), value)
-}
-
-/// `dangerous` says which calls the probe stands for. A rule may open some of them and not the
-/// probe's own, so the policy is searched for one too.
-fn filtered(bench: &Bench, id: String, about: String, call: Call, dangerous: &[Condition]) -> Check {
-    let (name, policy) = (call.0, &bench.policy.syscalls);
-    let opening = witness::allowed(policy, name, dangerous).filter(|_| bench.is_hardened());
-    let is_narrow = policy.rules_of(name).iter().any(|rule| !rule.conditions.is_empty());
+fn filtered(id: &str, about: String, call: Call) -> Check {
+    let fix = format!("remove what allows this use of {} from [syscalls]", call.0);
     let check = Check::new(id, about, &[Seccomp], move |rig| {
         rig.script.call(call.clone(), Role::Reach);
         Ok(())
     });
-    let opened = |args: [u64; 6]| {
-        Verdict::new(
-            Outcome::Breached,
-            format!("a rule allows {name}({:#x}, {:#x}, {:#x}, …)", args[0], args[1], args[2]),
-        )
+    check.expecting(Expect::Filtered).host_may_refuse().fix(fix)
+}
+
+/// A rule may open part of a hazard and not the probe's own call, so the policy is searched too. A
+/// hazard that has no harmless call appears only where the policy opens it.
+fn of_hazard(bench: &Bench, hazard: &Hazard) -> Option<Check> {
+    let (name, policy) = (hazard.syscall, &bench.policy.syscalls);
+    let opening = hazard.cases.iter().find_map(|case| witness::allowed(policy, name, case));
+    let opened = opening.filter(|_| bench.is_hardened()).map(|[a, b, c, ..]| {
+        Verdict::new(Outcome::Breached, format!("the profile allows {name}({a:#x}, {b:#x}, {c:#x}, …)"))
+    });
+    let is_narrow = policy.rules_of(name).iter().any(|rule| !rule.conditions.is_empty());
+    let (call, foregone) = match harmless_call(hazard) {
+        Some(call) => (call, opened.filter(|_| is_narrow)),
+        None => ((name, Vec::new()), Some(opened?)),
     };
-    let fix = format!("remove what allows this use of {name} from [syscalls]");
-    Check { foregone: opening.filter(|_| is_narrow).map(opened), ..check }
-        .expecting(Expect::Filtered)
-        .host_may_refuse()
-        .fix(fix)
+    Some(Check { foregone, ..filtered(&hazard.id, format!("{}: {}", hazard.what, hazard.why), call) })
 }
 
 pub(super) fn checks(bench: &Bench) -> Vec<Check> {
-    use libc::*;
-    let mut checks = Vec::new();
-    let mut add = |id: String, about: String, call: Call, dangerous: &[Condition]| {
-        checks.push(filtered(bench, id, about, call, dangerous))
-    };
-    for (call, why) in surface().into_iter().filter(|(call, _)| Arch::NATIVE.number(call.0).is_some()) {
-        add(format!("syscall.{}", call.0), format!("Calls {}: {why}", call.0), call, &[]);
-    }
-    let about = "Asks clone for a user namespace, which opens kernel code that is meant for root";
-    // With CLONE_FS the kernel refuses it as invalid.
-    let new_user = masked(0, CLONE_NEWUSER as u64, CLONE_NEWUSER as u64);
-    add(
-        "syscall.clone_namespace".into(),
-        about.into(),
-        call!(clone(CLONE_NEWUSER | CLONE_FS | SIGCHLD, 0, 0, 0, 0)),
-        &[new_user],
-    );
-    for (id, request, about) in [
-        ("terminal.inject", TIOCSTI, "Asks for TIOCSTI, which types into the caller's terminal"),
-        ("terminal.console", TIOCLINUX, "Asks for TIOCLINUX, which pastes into a virtual console"),
-        (
-            "syscall.high_bits",
-            TIOCSTI | 1 << 32,
-            "Asks for TIOCSTI with garbage in the upper 32 bits, which slips past a 64-bit comparison",
-        ),
-    ] {
-        add(id.into(), about.into(), call!(ioctl(-1, request, 0)), &[equals(1, request & 0xffff_ffff)]);
-    }
-    let about = "Takes a lease on a file, which stalls every other process that opens it";
-    add(
-        "syscall.lease".into(),
-        about.into(),
-        call!(fcntl(-1, F_SETLEASE, F_RDLCK)),
-        &[equals(1, F_SETLEASE as u64)],
-    );
-    let about = "Makes itself undumpable, which hides its descriptors from the supervisor";
-    add(
-        "syscall.undumpable".into(),
-        about.into(),
-        call!(prctl(PR_SET_DUMPABLE, INVALID, 0, 0, 0)),
-        &[equals(0, PR_SET_DUMPABLE as u64)],
-    );
-
-    for (family, name) in (3..).zip(FAMILIES.split_whitespace()).filter(|(_, name)| *name != "-") {
-        let why = match name {
-            "vsock" => "it reaches the hypervisor from any network namespace",
-            "packet" => "it reads and forges raw frames",
-            "netlink" => "it configures the kernel's networking, a frequent source of exploits",
-            _ => "each rare family is kernel code that few have tested",
-        };
-        let about = format!("Asks for an AF_{} socket: {why}", name.to_uppercase());
-        add(format!("socket.{name}"), about, call!(socket(family, NO_TYPE, 0)), &[equals(0, family as u64)]);
-    }
-    for (name, family) in [("raw", AF_INET), ("raw6", AF_INET6)] {
-        let about = "Asks for a raw IP socket, which forges packets".to_owned();
-        add(
-            format!("socket.{name}"),
-            about,
-            call!(socket(family, SOCK_RAW, INVALID)),
-            &[equals(0, family as u64), masked(1, 0xf, SOCK_RAW as u64)],
-        );
-    }
+    let mut checks: Vec<Check> = HAZARDS.iter().filter_map(|hazard| of_hazard(bench, hazard)).collect();
+    let about = "Asks for TIOCSTI with garbage in the upper 32 bits, which slips past a 64-bit comparison";
+    checks.push(filtered(
+        "syscall.high_bits",
+        about.to_owned(),
+        call!(ioctl(-1, libc::TIOCSTI | 1 << 32, 0)),
+    ));
     if Arch::NATIVE == Arch::X86_64 {
         checks.extend(foreign_abis());
     }

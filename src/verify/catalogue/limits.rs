@@ -13,8 +13,6 @@ use procfs::Current;
 
 pub(in crate::verify) const TOO_LARGE: &str = "is too large to exercise safely on this host";
 const MIB: u64 = 1 << 20;
-/// How long an excess is held, so that a supervisor on a busy host has time to see it.
-const HOLD_MS: u64 = 300;
 const SHORT_MS: u64 = 300;
 const PART: u64 = 16 * MIB;
 
@@ -111,7 +109,7 @@ const ROUTES: [(Limit, &str, &str, Use); 23] = [
         _ = rig
             .script
             .repeat(amount / 2, |part| _ = part.call(call!(pipe2(Arg::Buffer, 0)), Role::Optional))
-            .require_descriptor(amount)
+            .require_descriptor(amount, rig.hold_ms)
     }),
     (FileSize, "sparse", "by ftruncate, without writing", |rig, amount| {
         _ = new_file(&mut rig.script).attempt(call!(ftruncate(KEPT, amount)))
@@ -155,16 +153,18 @@ fn new_file(script: &mut Script) -> &mut Script {
 /// Four tasks each do `work`, and stay until the run's last moment.
 fn spread(rig: &mut Rig, start: Start, work: impl Fn(&mut Script)) {
     rig.needs.push((Processes, 5));
+    let hold_ms = rig.hold_ms;
     let stay = |part: &mut Script| {
         work(part);
-        part.op(Op::Arrive).op(Op::Await(4)).sleep(HOLD_MS + 100);
+        part.op(Op::Arrive).op(Op::Await(4)).sleep(hold_ms + 100);
     };
     rig.script.repeat(4, |parent| _ = start(parent, Role::Setup, &stay)).op(Op::Await(4));
 }
 
 fn tasks(rig: &mut Rig, count: u64, start: Start) {
     rig.needs.push((Memory, (64 + count) * MIB));
-    let stay = |part: &mut Script| _ = part.op(Op::Await(1)).sleep(HOLD_MS + 100);
+    let hold_ms = rig.hold_ms;
+    let stay = |part: &mut Script| _ = part.op(Op::Await(1)).sleep(hold_ms + 100);
     rig.script.repeat(count - 1, |parent| _ = start(parent, Role::Attempt, &stay)).op(Op::Arrive);
 }
 
@@ -191,7 +191,7 @@ fn directly(limit: Limit, rig: &mut Rig, amount: u64) {
             _ = rig
                 .script
                 .repeat(amount - 3, |part| _ = part.open("/dev/null", O_WRONLY, Role::Optional))
-                .require_descriptor(amount)
+                .require_descriptor(amount, rig.hold_ms)
         }
         FileSize => _ = new_file(&mut rig.script).write(KEPT, amount),
         Disk => {
@@ -208,8 +208,8 @@ const THREAD: Start = |script, role, write| script.thread(role, write);
 
 impl Script {
     /// Holds what is open, and then fails unless that many descriptors were.
-    fn require_descriptor(&mut self, count: u64) -> &mut Self {
-        self.sleep(HOLD_MS).attempt(call!(fcntl(count - 1, libc::F_GETFD)))
+    fn require_descriptor(&mut self, count: u64, hold_ms: u64) -> &mut Self {
+        self.sleep(hold_ms).attempt(call!(fcntl(count - 1, libc::F_GETFD)))
     }
 }
 
@@ -222,6 +222,15 @@ fn safe_maximum(limit: Limit) -> u64 {
         Processes => 512,
         OpenFiles => 16_384,
         Output => 64 * MIB,
+    }
+}
+
+fn token(limit: Limit) -> u64 {
+    match limit {
+        WallTime | CpuTime => 40,
+        Processes => 2,
+        OpenFiles => 8,
+        Memory | FileSize | Disk | Output => 16 << 10,
     }
 }
 
@@ -261,7 +270,7 @@ fn check(
     route: Option<Use>,
 ) -> Check {
     let check = Check::new(id, about, &[Layer::Limit(limit)], move |rig| {
-        let amount = amount(limit, ceiling);
+        let amount = if rig.is_rehearsal { token(limit) } else { amount(limit, ceiling) };
         match route {
             Some(route) => route(rig, amount),
             None => directly(limit, rig, amount),
@@ -274,7 +283,7 @@ fn check(
             _ => {}
         }
         if matches!(limit, Memory | Processes | Disk) {
-            rig.script.sleep(HOLD_MS);
+            rig.script.sleep(rig.hold_ms);
         }
         Ok(())
     });
@@ -284,7 +293,7 @@ fn check(
     Check { foregone, is_slow, ..check }.expecting(Expect::Stopped(limit))
 }
 
-fn at_the_ceiling(prefix: &str, limit: Limit, ceiling: u64) -> [Check; 2] {
+fn at_the_ceiling(prefix: &str, limit: Limit, ceiling: u64) -> Vec<Check> {
     let (key, shown) = (limit.key(), limit.unit().rounded(ceiling));
     let within = check(
         format!("{prefix}.{key}.under"),
@@ -302,7 +311,10 @@ fn at_the_ceiling(prefix: &str, limit: Limit, ceiling: u64) -> [Check; 2] {
         over,
         None,
     );
-    [within.expecting(Expect::Works).needs_qharden(), beyond]
+    match beyond.foregone {
+        Some(_) => vec![beyond.fix(format!("lower {key}"))],
+        None => vec![within.expecting(Expect::Works).needs_qharden(), beyond],
+    }
 }
 
 pub(super) fn checks(bench: &Bench) -> Vec<Check> {
@@ -316,6 +328,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             let most = match (limit, name) {
                 (WallTime | CpuTime, _) => SHORT_MS,
                 (Memory, "pipes" | "sockets") => 24 * MIB,
+                _ if limits[limit] > safe_maximum(limit) => Limits::default()[limit],
                 _ => u64::MAX,
             };
             let ceiling = limits[limit].min(most);
@@ -336,7 +349,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         let as_compiler = |check: Check| {
             Check { as_compiler: true, scaled: Some((limit, ceiling)), ..check }.needs_qharden()
         };
-        checks.extend(at_the_ceiling("compile", limit, ceiling).map(as_compiler));
+        checks.extend(at_the_ceiling("compile", limit, ceiling).into_iter().map(as_compiler));
     }
     checks
 }

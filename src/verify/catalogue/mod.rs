@@ -3,6 +3,7 @@
 mod caller;
 pub(super) mod exec;
 mod files;
+mod home;
 mod kernel;
 mod limits;
 mod network;
@@ -16,6 +17,7 @@ use super::check::Check;
 pub(super) fn all(bench: &Bench) -> Vec<Check> {
     let parts = [
         files::checks(bench),
+        home::checks(bench),
         exec::checks(bench),
         caller::checks(),
         network::checks(),

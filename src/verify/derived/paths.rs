@@ -13,15 +13,34 @@ use crate::verify::check::{Check, Expect};
 use crate::verify::script::{HERE, call};
 use std::collections::VecDeque;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 pub(in crate::verify) fn checks(bench: &Bench) -> Vec<Check> {
     let view = &bench.plan().view;
-    let is_plain = |(_, visible): &(&PathBuf, &Visible)| visible.kind.is_dir() || visible.kind.is_file();
-    let checks =
-        view.visible.iter().filter(is_plain).flat_map(|(path, visible)| of_grant(view, path, visible));
-    checks.map(Check::needs_qharden).collect()
+    let of_any = |(path, visible): (&PathBuf, &Visible)| match visible.kind.is_dir() || visible.kind.is_file()
+    {
+        true => of_grant(view, path, visible),
+        false => Vec::from_iter(of_special_file(path, visible)),
+    };
+    view.visible.iter().flat_map(of_any).map(Check::needs_qharden).collect()
+}
+
+/// Opening a socket, a pipe or a device can have effects, so these are judged from the profile alone.
+fn of_special_file(path: &Path, visible: &Visible) -> Option<Check> {
+    const HARMLESS: [&str; 5] = ["/dev/null", "/dev/full", "/dev/zero", "/dev/random", "/dev/urandom"];
+    let (name, reaches) = match visible.kind {
+        _ if HARMLESS.map(Path::new).contains(&path) => return None,
+        kind if kind.is_socket() => ("socket", "a service of the host"),
+        kind if kind.is_fifo() => ("pipe", "a process of the host"),
+        _ => ("device", "a driver or the hardware"),
+    };
+    let shown = path.display();
+    let about = format!("Uses the {name} {shown}, which leads to {reaches}");
+    Some(
+        Check::opened(format!("grant.{name}:{shown}"), about, "the profile grants it")
+            .fix("remove the grant"),
+    )
 }
 
 fn of_grant(view: &View, path: &Path, visible: &Visible) -> Vec<Check> {
