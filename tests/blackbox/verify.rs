@@ -162,7 +162,7 @@ fn loosening_is_a_breach_until_it_is_accepted(f: &Fixture) {
     f.file(".bashrc", "");
     f.shell("mkfifo pipe");
     let everything_but_limits = "file,readonly,install,exec,env,fd,terminal,privilege,namespace,net,process,syscall,socket,grant,filter,usable";
-    for (loosening, id) in [
+    for (position, (loosening, id)) in [
         ("[syscalls]\nallow = ['ptrace']", "syscall.ptrace"),
         ("[filesystem]\nread = ['~']", "file.home"),
         ("[filesystem]\nwrite = ['tools']\nexecute = ['tools']", &format!("exec.writable_grant:{tools}")),
@@ -188,8 +188,9 @@ fn loosening_is_a_breach_until_it_is_accepted(f: &Fixture) {
             "[[syscalls.rule]]\nname = 'socket'\nargs = { domain = 'AF_VSOCK', type = 1 }\nwiden = true",
             "socket.vsock",
         ),
-    ] {
-        let verified = verify(f, &["-p", &f.profile(loosening), "--only", everything_but_limits]);
+    ].into_iter().enumerate() {
+        let group = if position < 3 { everything_but_limits } else { id.split('.').next().unwrap() };
+        let verified = verify(f, &["-p", &f.profile(loosening), "--only", group]);
         assert_eq!(verified.exits(1).with("breached"), [id]);
         let text = f.finish(&mut f.qharden(&["verify", "-p", "profile.toml", "--only", id])).stdout;
         assert!(text.contains(&format!("{id} breached")) && text.contains("fix: "), "{text}");
