@@ -2,9 +2,10 @@
 
 use crate::error::{Error, ErrorKind, Result, describe};
 use crate::text::quoted;
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const LARGEST_SCRIPT: u64 = 64 << 20;
 
@@ -34,11 +35,21 @@ pub struct Job {
     pub(crate) args: Vec<OsString>,
     pub(crate) input: Input,
     pub(crate) streams_output: bool,
+    pub(crate) files: BTreeMap<PathBuf, Vec<u8>>,
+    /// It is stopped, continued and signalled, reads from a pipe and writes to a terminal.
+    pub(crate) is_disturbed: bool,
 }
 
 impl Job {
     pub(crate) fn new(program: Program) -> Self {
-        Self { program, args: Vec::new(), input: Input::Nothing, streams_output: false }
+        Self {
+            program,
+            args: Vec::new(),
+            input: Input::Nothing,
+            streams_output: false,
+            files: BTreeMap::new(),
+            is_disturbed: false,
+        }
     }
 
     /// A script for the profile's interpreter. It appears in the scratch folder as `name`.
@@ -72,6 +83,12 @@ impl Job {
     /// Appends arguments for the script or command.
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self
+    }
+
+    /// Places a file in the scratch folder. `name` is a relative path without `..`.
+    pub fn file(mut self, name: impl AsRef<Path>, content: impl Into<Vec<u8>>) -> Self {
+        self.files.insert(name.as_ref().to_owned(), content.into());
         self
     }
 

@@ -22,9 +22,11 @@ mod child;
 #[doc(hidden)]
 pub mod cli;
 mod error;
+mod explain;
 mod host;
 mod job;
 mod launch;
+mod learn;
 mod plan;
 mod policy;
 mod probe;
@@ -32,8 +34,11 @@ mod profile;
 mod report;
 mod seccomp;
 mod sys;
+mod task;
 mod text;
+mod trace;
 mod verify;
+mod workers;
 
 pub use error::{Error, ErrorKind};
 pub use job::Job;

@@ -68,7 +68,7 @@ fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd
         root::enter(setup, trees)
     })?;
     root::finish_proc(plan)?;
-    scratch.place_script(setup.invocation).during(Stage::Script)?;
+    scratch.place_files(setup.invocation).during(Stage::Script)?;
     share_sysv_tables(setup).during(Stage::Proc)?;
     Ok((children, scratch))
 }
@@ -143,9 +143,9 @@ fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Resu
 fn start(prepared: &Prepared, command: &Command, argv: &CArray) -> nix::Result<i32> {
     let become_program = || payload::main(prepared, command, argv);
     // SAFETY: the payload keeps this module's rules. Where it shares init's memory, init sleeps until
-    // it has execed or exited; a probe never execs, so it gets a copy.
+    // it has execed or exited; a probe never execs, and a tracer must not see init, so those get a copy.
     unsafe {
-        if command.probe.is_none() {
+        if command.probe.is_none() && prepared.setup.gate.is_none() {
             return process::spawn_sharing_memory(
                 libc::CLONE_VFORK | libc::SIGCHLD,
                 &mut Stack::new(),

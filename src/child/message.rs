@@ -68,6 +68,7 @@ pub(crate) enum Message {
     },
     /// A probe begins, which is as good as an exec.
     Probing,
+    AwaitingTracer,
     /// The step's first process has ended. Unless it succeeded and left nothing (`is_tidy`), init
     /// keeps all as it is, to be measured, until a sweep is ordered.
     Exited {
@@ -100,6 +101,7 @@ impl Message {
         match self {
             Message::Failed(Failure { stage, index, errno }) => [0, stage as u64, index as u64, errno as u64],
             Message::Probing => [6, 0, 0, 0],
+            Message::AwaitingTracer => [7, 0, 0, 0],
             Message::Here(handle) => [1, handle as u64, 0, 0],
             Message::Started { at, scratch_bytes, scratch_files } => [2, at, scratch_bytes, scratch_files],
             Message::Exited { at, ending: Ending::Exited(code), is_tidy } => {
@@ -125,6 +127,7 @@ impl Message {
             4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32), is_tidy: false },
             5 => Message::Swept { cpu_us: a, largest_resident: b, init_resident: c },
             6 => Message::Probing,
+            7 => Message::AwaitingTracer,
             _ => return None,
         })
     }

@@ -47,6 +47,8 @@ pub(crate) struct Setup<'a> {
     pub(crate) supervisor: BorrowedFd<'a>,
     pub(crate) stdio: [BorrowedFd<'a>; 3],
     pub(crate) ruleset: Option<BorrowedFd<'a>>,
+    /// In a traced run, a pipe that gives each payload a byte once its tracer is attached.
+    pub(crate) gate: Option<BorrowedFd<'a>>,
 }
 
 /// A [`Setup`] with the arrays that the children must not allocate themselves.
@@ -67,7 +69,11 @@ impl Setup<'_> {
 /// Starts init. `trees` has a slot for each bind of the plan, filled where the supervisor has
 /// already cloned that mount.
 pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result<Child> {
-    let kept = [setup.control, setup.supervisor].into_iter().chain(setup.stdio).chain(setup.ruleset);
+    let kept = [setup.control, setup.supervisor]
+        .into_iter()
+        .chain(setup.stdio)
+        .chain(setup.ruleset)
+        .chain(setup.gate);
     let records = setup.invocation.commands.iter().filter_map(|command| Some(command.probe?.record.as_fd()));
     let kept = kept.chain(records).chain(trees.iter().flatten().map(AsFd::as_fd));
     let mut prepared = Prepared {

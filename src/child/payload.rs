@@ -75,6 +75,11 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
     if keeps(Layer::NoNewPrivileges) {
         prctl::set_no_new_privs().during(Stage::Privileges)?;
     }
+    if let Some(gate) = setup.gate {
+        prctl::set_dumpable(true).during(Stage::Privileges)?;
+        setup.tell(Message::AwaitingTracer, None).during(Stage::Supervise)?;
+        nix::unistd::read(gate, &mut [0]).during(Stage::Supervise)?;
+    }
     if let Some(ruleset) = setup.ruleset {
         sys::landlock::restrict_self(ruleset).during(Stage::Landlock)?;
     }

@@ -236,18 +236,19 @@ impl Machine<'_> {
         judge(Errno::result(started.into()), libc::SYS_clone, role).map(drop)
     }
 
+    fn pause(&self) -> Result<i64, Progress> {
+        let length = libc::timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+        let args = self.keyed([libc::CLOCK_MONOTONIC.into(), 0, &raw const length as i64, 0]);
+        judge(raw(libc::SYS_clock_nanosleep, args), libc::SYS_clock_nanosleep, Role::Setup)
+    }
+
     fn await_arrivals(&self, count: u64) -> Result<(), Progress> {
         let (record, deadline) = (self.context.record, sys::now() + LONGEST_WAIT_NS);
-        let pause = libc::timespec { tv_sec: 0, tv_nsec: 2_000_000 };
         while record.arrivals.load(SeqCst) < count {
             if record.progress() != Progress::Running || sys::now() > deadline {
                 return Err(Progress::Refused { call: None, errno: libc::ETIMEDOUT });
             }
-            let slept = raw(
-                libc::SYS_clock_nanosleep,
-                self.keyed([libc::CLOCK_MONOTONIC.into(), 0, &raw const pause as i64, 0]),
-            );
-            judge(slept, libc::SYS_clock_nanosleep, Role::Setup)?;
+            self.pause()?;
         }
         Ok(())
     }
@@ -261,9 +262,12 @@ impl Machine<'_> {
         ];
         self.context.record.progress.store(Progress::Execing.pack(), SeqCst);
         (self.context.before_exec)();
-        let errno = raw(libc::SYS_execve, [argv[0], argv.as_ptr() as i64, 0, 0, 0, 0])
-            .err()
-            .map_or(0, |errno| errno as i32);
+        let try_once = || raw(libc::SYS_execve, [argv[0], argv.as_ptr() as i64, 0, 0, 0, 0]).err();
+        // A process that another probe forked meanwhile may hold the file open for writing.
+        let is_busy = |errno: &Option<Errno>| *errno == Some(Errno::ETXTBSY) && self.pause().is_ok();
+        let errno =
+            (0..1000).map(|_| try_once()).find(|errno| !is_busy(errno)).flatten().unwrap_or(Errno::ETXTBSY)
+                as i32;
         self.context.record.progress.store(Progress::Running.pack(), SeqCst);
         Progress::Refused { call: Some(libc::SYS_execve as u32), errno }
     }

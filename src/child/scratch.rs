@@ -20,12 +20,14 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub(super) fn place_script(&self, invocation: &Invocation) -> Result<()> {
-        let Some((name, content)) = &invocation.script else {
-            return Ok(());
-        };
+    pub(super) fn place_files(&self, invocation: &Invocation) -> Result<()> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        fd::write_all(openat(&self.folder, name.as_c_str(), flags, Mode::S_IRWXU)?, content)
+        invocation.files.iter().try_for_each(|(name, content)| match content {
+            Some(content) => {
+                fd::write_all(openat(&self.folder, name.as_c_str(), flags, Mode::S_IRWXU)?, content)
+            }
+            None => nix::sys::stat::mkdirat(&self.folder, name.as_c_str(), Mode::S_IRWXU),
+        })
     }
 
     /// Gives a step its room on top of what is there, and returns the bytes and files that are.

@@ -3,8 +3,8 @@
 use crate::error::{Error, Result, describe};
 use crate::sys;
 use crate::text::quoted;
-use nix::fcntl::{OFlag, open, openat, renameat};
-use nix::sys::stat::{FileStat, Mode, fstat, stat};
+use nix::fcntl::{AtFlags, OFlag, open, openat, renameat};
+use nix::sys::stat::{FileStat, Mode, fstat, fstatat, stat};
 use nix::unistd::{AccessFlags, UnlinkatFlags, access, unlinkat};
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 pub(super) struct Destination {
     path: PathBuf,
     target: Target,
+    replaces: bool,
 }
 
 enum Target {
@@ -27,7 +28,7 @@ impl Destination {
     /// Fails now, not after the run, if the place cannot be written.
     pub(super) fn open(path: &Path) -> Result<Self> {
         let target = Self::target(path).map_err(|cause| failed(path, cause))?;
-        Ok(Self { path: path.to_owned(), target })
+        Ok(Self { path: path.to_owned(), target, replaces: true })
     }
 
     fn target(path: &Path) -> io::Result<Target> {
@@ -56,21 +57,30 @@ impl Destination {
         )?))
     }
 
+    /// Where a file appears meanwhile, [`Destination::write`] fails and leaves it.
+    pub(super) fn unless_it_exists(self) -> Self {
+        Self { replaces: false, ..self }
+    }
+
     pub(super) fn write(self, content: &str) -> Result<()> {
         let written = match self.target {
             Target::Stream(mut stream) => stream.write_all(content.as_bytes()),
-            Target::InFolder(folder) => replace(&folder, &self.path, content),
+            Target::InFolder(folder) => put(&folder, &self.path, content, self.replaces),
         };
         written.map_err(|cause| failed(&self.path, cause))
     }
 }
 
-fn replace(folder: &OwnedFd, path: &Path, content: &str) -> io::Result<()> {
+fn put(folder: &OwnedFd, path: &Path, content: &str, replaces: bool) -> io::Result<()> {
     let temporary = format!(".qharden-{:016x}", sys::random()?);
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let file = openat(folder, temporary.as_str(), flags, Mode::from_bits_truncate(0o666))?;
-    let moved = sys::fd::write_all(&file, content.as_bytes())
-        .and_then(|()| renameat(folder, temporary.as_str(), folder, path.file_name().unwrap_or_default()));
+    let name = path.file_name().unwrap_or_default();
+    let existing = fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW);
+    let moved = sys::fd::write_all(&file, content.as_bytes()).and_then(|()| match existing {
+        Ok(_) if !replaces => Err(nix::errno::Errno::EEXIST),
+        _ => renameat(folder, temporary.as_str(), folder, name),
+    });
     if moved.is_err() {
         let _ = unlinkat(folder, temporary.as_str(), UnlinkatFlags::NoRemoveDir);
     }

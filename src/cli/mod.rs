@@ -2,8 +2,11 @@
 
 mod destination;
 mod interrupt;
+mod learn;
 mod options;
 mod profile;
+mod program;
+mod progress;
 mod run;
 mod verify;
 
@@ -27,6 +30,8 @@ enum Command {
     Run(Box<run::Args>),
     /// Put a profile to probes, and fail if it does not hold
     Verify(Box<verify::Args>),
+    /// Write a minimal profile from runs of code that you trust
+    Learn(Box<learn::Args>),
     /// List, show and check profiles
     #[command(subcommand)]
     Profile(profile::Command),
@@ -54,6 +59,7 @@ pub fn main() -> ExitCode {
     let result = match &command {
         Command::Run(args) => run::main(args, &words),
         Command::Verify(args) => verify::main(args),
+        Command::Learn(args) => learn::main(args, &words),
         Command::Profile(command) => profile::main(command),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

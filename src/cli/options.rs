@@ -79,6 +79,11 @@ impl Overrides {
         Ok(())
     }
 
+    /// The variables whose values are the caller's own, and may be secrets.
+    pub(super) fn passed_variables(&self) -> impl Iterator<Item = &OsString> {
+        self.env.iter().filter(|setting| !setting.as_bytes().contains(&b'='))
+    }
+
     pub(super) fn names_interpreter(&self) -> bool {
         self.interpreter.is_some()
     }

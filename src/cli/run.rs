@@ -3,18 +3,15 @@
 use super::destination::Destination;
 use super::interrupt::Interrupt;
 use super::options::Overrides;
-use super::say;
-use crate::error::{Error, ErrorKind, Result};
-use crate::job::{Job, Program};
+use super::{program, say};
+use crate::error::Result;
+use crate::job::Job;
 use crate::launch::{Outcome, Sandbox};
-use crate::plan::Plan;
+use crate::plan::Tracing;
 use crate::policy::{Access, Policy, Posture};
-use crate::profile::builtin;
-use crate::report::{Report, Status};
+use crate::report::{Denial, Report, Status};
 use crate::text::quoted;
-use std::ffi::{OsStr, OsString};
-use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, clap::Args)]
@@ -36,6 +33,9 @@ pub(super) struct Args {
     /// Write the JSON report here (- for stdout)
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Trace the run, and list the hidden paths and other refusals that only the program sees
+    #[arg(long)]
+    explain: bool,
     #[command(flatten)]
     overrides: Overrides,
     /// The script, or after `--` the command, and then its arguments
@@ -43,9 +43,8 @@ pub(super) struct Args {
     program: Vec<OsString>,
 }
 
-/// `words` is the whole command line, which alone shows whether `--` came before the program.
 pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
-    let is_command = words.iter().rev().nth(args.program.len()).is_some_and(|word| word == "--");
+    let is_command = program::follows_dashes(words, args.program.len());
     let destination = args.report.as_deref().map(Destination::open).transpose()?;
     let (mut policy, mut interrupt) = (None, None);
     let ran = prepare(args, is_command, &mut policy).and_then(|(sandbox, job)| {
@@ -53,7 +52,10 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
         if destination.is_none() {
             sandbox.plan().forgo_digest();
         }
-        let outcome = sandbox.run_until(&job, Some(interrupt.descriptor()))?;
+        let mut outcome = sandbox.run_until(&job, Some(interrupt.descriptor()))?;
+        let has_failed = outcome.report.status != Status::Ok;
+        outcome.report.explained =
+            args.explain.then(|| crate::explain::refusals(sandbox.plan(), &outcome.observed, has_failed));
         tell(&outcome, &sandbox, &job);
         // The process is about to exit, which frees it faster.
         std::mem::forget(sandbox);
@@ -76,16 +78,9 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
 fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result<(Sandbox, Job)> {
     let (first, rest) = args.program.split_first().expect("clap requires one");
     let named = args.profile.as_ref().map(Policy::load).transpose()?;
-    let is_binary = !is_command && is_elf(Path::new(first));
-    let host_program =
-        (is_binary || is_command && first.as_bytes().contains(&b'/')).then(|| std::path::absolute(first));
-    let host_program = host_program.and_then(Result::ok);
-    let job = match &host_program {
-        Some(path) => Job::command(path),
-        None if is_command => Job::command(first),
-        None => Job::script_file(first).map_err(|error| suggest_command(error, first))?,
-    };
-    let policy = loaded.insert(named.map_or_else(|| Policy::load(profile_for(&job, args)?), Ok)?);
+    let (job, host_program) = program::job_for(first, is_command)?;
+    let chosen = || Policy::load(program::profile_for(&job, args.overrides.names_interpreter())?);
+    let policy = loaded.insert(named.map_or_else(chosen, Ok)?);
     args.overrides.apply(policy)?;
     if policy.posture != Posture::Hardened
         && policy.grants.iter().any(|(grant, origin)| origin.is_none() && grant.access == Access::Read)
@@ -93,59 +88,16 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
         say(format!("--ro protects nothing in the {} posture", policy.posture.name()));
     }
 
-    let mut sandbox = Sandbox::new(policy)?;
-    if let Some(path) = host_program.filter(|path| path.is_file())
-        && let Some(access) = access_for_named_program(&path, sandbox.plan())
+    let prepare = |policy: &Policy| {
+        if args.explain { Sandbox::traced(policy, Tracing::Failures) } else { Sandbox::new(policy) }
+    };
+    let mut sandbox = prepare(policy)?;
+    if let Some(path) = host_program
+        && let Some(access) = program::access_for_named_program(&path, sandbox.plan())
     {
-        sandbox = Sandbox::new(policy.grant(&path, access)?)?;
+        sandbox = prepare(policy.grant(&path, access)?)?;
     }
     Ok((sandbox, job.args(rest).relay_stdio()))
-}
-
-/// Naming a program on the command line grants that one file, unless the profile speaks of it.
-fn access_for_named_program(path: &Path, plan: &Plan) -> Option<Access> {
-    let real = path.canonicalize().ok()?;
-    let is_executable = plan.view.covering(&real).is_some_and(|(_, visible)| visible.executable);
-    let mut from_profile = plan.policy.grants.iter().filter(|(_, origin)| origin.is_some());
-    if !is_executable
-        && !from_profile
-            .any(|(grant, _)| grant.path.canonicalize().is_ok_and(|granted| real.starts_with(granted)))
-    {
-        return Some(Access::Execute);
-    }
-    // The links that lead to it may still be missing.
-    (!plan.view.shows(path)).then_some(Access::Read)
-}
-
-fn is_elf(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    path.is_file()
-        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && magic == *b"\x7fELF"
-}
-
-fn suggest_command(error: Error, name: &OsStr) -> Error {
-    let is_program = !name.as_bytes().contains(&b'/') && Path::new("/usr/bin").join(name).is_file();
-    match error.kind() {
-        ErrorKind::NotFound if is_program => {
-            Error::new(error.kind(), format!("{error}; to run a command, put `--` before it"))
-        }
-        _ => error,
-    }
-}
-
-fn profile_for(job: &Job, args: &Args) -> Result<&'static str> {
-    let Program::Script { name, content } = &job.program else {
-        return Ok("default");
-    };
-    let chosen = builtin::for_script(Path::new(name), content);
-    chosen.or(args.overrides.names_interpreter().then_some("default")).ok_or_else(|| {
-        Error::input(format!(
-            "cannot tell the language of {} from its extension or a #! line; choose a profile with -p \
-             (see `qharden profile list`)",
-            quoted(name)
-        ))
-    })
 }
 
 /// At most one line about the run, and one about what it was not protected by.
@@ -165,9 +117,40 @@ fn tell(outcome: &Outcome, sandbox: &Sandbox, job: &Job) {
         report.limit.as_ref().is_some_and(|breach| job.args.iter().any(|arg| *arg == *breach.name.flag()));
     let misplaced = if is_misplaced { " (options go before the script)" } else { "" };
     let message = report.message.as_ref().map(|message| format!("{message}{misplaced}"));
-    let lines: Vec<String> = message.or(hint).into_iter().chain(weaker).collect();
+    let lines: Vec<String> = message.or(hint).into_iter().chain(weaker).chain(explanation(report)).collect();
     if outcome.stderr_ends_mid_line && !lines.is_empty() {
         super::print_to_stderr("\n");
     }
     lines.iter().for_each(say);
+}
+
+fn explanation(report: &Report) -> Vec<String> {
+    const MOST_SHOWN: usize = 20;
+    let Some(explained) = &report.explained else {
+        return Vec::new();
+    };
+    // A failed run's own line has named the refused syscalls already.
+    let swallowed = report.denials.iter().filter(|_| report.status == Status::Ok);
+    let all: Vec<&Denial> = explained.iter().chain(swallowed).collect();
+    let line = |(rank, denial): (usize, &&Denial)| {
+        let lead = if rank == 0 && report.status == Status::Failed && denial.kind != "syscall" {
+            "likely cause"
+        } else {
+            "refused"
+        };
+        let times = if denial.count > 1 { format!(" {} times", denial.count) } else { String::new() };
+        let detail = denial.detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
+        format!("{lead}: {}{times}{detail}; {}", quoted(&denial.name), denial.fix)
+    };
+    let mut lines: Vec<String> = all.iter().take(MOST_SHOWN).enumerate().map(line).collect();
+    match all.len() {
+        0 if report.status == Status::Ok || report.status == Status::Failed => {
+            lines.push("the sandbox refused nothing but routine probing".to_owned())
+        }
+        count if count > MOST_SHOWN => {
+            lines.push(format!("and {} more, which --report lists", count - MOST_SHOWN))
+        }
+        _ => {}
+    }
+    lines
 }

@@ -34,6 +34,11 @@ pub(super) fn of_id_maps(cause: std::io::Error) -> Error {
     Error::host(format!("cannot map a user into the user namespace ({cause}): {NO_NAMESPACES}"))
 }
 
+pub(super) fn of_tracer(cause: std::io::Error) -> Error {
+    let hint = "kernel.yama.ptrace_scope must be 0 or 1, and qharden not itself be traced with its children";
+    Error::host(format!("cannot trace the program ({}): {hint}", crate::error::describe(cause)))
+}
+
 pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, command: &Command) -> Error {
     let root = plan.root.as_ref();
     let grant = root.and_then(|root| root.binds.get(index)).map(|bind| quoted(path_of(&bind.source)));

@@ -45,9 +45,12 @@ pub(super) fn shared_pipe() -> nix::Result<(OwnedFd, OwnedFd)> {
 }
 
 impl Stdin {
-    pub(super) fn new(input: &Input) -> io::Result<Self> {
+    pub(super) fn new(input: &Input, wants_pipe: bool) -> io::Result<Self> {
         let caller = match input {
             Input::Nothing => None,
+            Input::Bytes(bytes) if wants_pipe => {
+                Some(Self::copy_of(bytes.as_slice(), None)?.program_end.try_clone()?)
+            }
             Input::Bytes(bytes) => return Self::copy_of(bytes.as_slice(), None),
             Input::Inherited => io::stdin().as_fd().try_clone_to_owned().ok().map(File::from),
         };
@@ -60,7 +63,7 @@ impl Stdin {
             Ok(position) if kind == libc::S_IFREG => Some((source.try_clone()?, position)),
             _ => None,
         };
-        if origin.is_some() && (1..=LARGEST_COPY).contains(&(status.st_size as u64)) {
+        if origin.is_some() && !wants_pipe && (1..=LARGEST_COPY).contains(&(status.st_size as u64)) {
             return Self::copy_of(source, origin);
         }
         let (read, write) = shared_pipe()?;

@@ -13,11 +13,13 @@ mod watch;
 use crate::error::{Context, Result};
 use crate::host::Host;
 use crate::job::Job;
-use crate::plan::Plan;
 use crate::plan::layers::Lifted;
+use crate::plan::{Plan, Tracing};
 use crate::policy::Policy;
+use crate::policy::limits::Limits;
 use crate::report::{Enforced, Evidence, ProfileId, Report};
 use crate::sys::process::ShortSlices;
+use crate::trace::Trace;
 use input::Stdin;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use output::Output;
@@ -49,6 +51,27 @@ pub struct Outcome {
     /// The same for stderr, where a compiler's messages go too.
     pub stderr: Vec<u8>,
     pub(crate) stderr_ends_mid_line: bool,
+    pub(crate) observed: Vec<Observed>,
+}
+
+impl Outcome {
+    /// Why it ended, with the program's last words where the report has nothing to add.
+    pub(crate) fn describe(&self) -> String {
+        let stderr = String::from_utf8_lossy(&self.stderr);
+        let last_line = stderr.lines().rfind(|line| !line.trim().is_empty());
+        let last_words =
+            last_line.map(|line| format!(", saying {}", crate::text::quoted(line))).unwrap_or_default();
+        let exited = || format!("it exited with {}{last_words}", self.report.exit_code.unwrap_or_default());
+        self.report.message.clone().unwrap_or_else(exited)
+    }
+}
+
+/// What was seen of one step beyond its report. Without a tracer, `trace` has only what the supervisor answered.
+#[derive(Clone, Debug)]
+pub(crate) struct Observed {
+    pub(crate) is_compile: bool,
+    pub(crate) peaks: Limits,
+    pub(crate) trace: Trace,
 }
 
 impl Sandbox {
@@ -58,7 +81,11 @@ impl Sandbox {
     }
 
     pub(crate) fn without(policy: &Policy, lifted: Lifted) -> Result<Self> {
-        Ok(Self { plan: Plan::new(policy, Host::detect()?, lifted)? })
+        Ok(Self { plan: Plan::new(policy, Host::detect()?, lifted, None)? })
+    }
+
+    pub(crate) fn traced(policy: &Policy, tracing: Tracing) -> Result<Self> {
+        Ok(Self { plan: Plan::new(policy, Host::detect()?, Lifted::default(), Some(tracing))? })
     }
 
     /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
@@ -74,16 +101,27 @@ impl Sandbox {
     pub(crate) fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
         let plan = &self.plan;
         let invocation = plan.invocation(job)?;
-        let stdin = Stdin::new(&job.input).cannot("prepare the program's stdin")?;
-        let (output, [stdout, stderr]) = Output::new(job.streams_output).cannot("create the output pipes")?;
+        let stdin = Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?;
+        let (output, [stdout, stderr]) =
+            Output::new(job.streams_output, job.is_disturbed).cannot("create the output pipes")?;
         let sandbox = spawn::spawn(plan, &invocation, [stdin.program_end(), stdout.as_fd(), stderr.as_fd()])?;
         drop((stdout, stderr));
 
-        let script_length = invocation.script.as_ref().map(|(_, content)| content.len() as u64);
-        let given = Given { init: sandbox.init.pid, cpu_ns: 0, script_length, stdin: stdin.copy };
-        let handles = Handles::default();
-        let mut supervisor =
-            Supervisor { plan, sandbox, stdin, output, interrupt, handles, given, largest_resident: 0 };
+        let placed =
+            invocation.files.iter().map(|(_, content)| content.map_or(0, <[u8]>::len) as u64).collect();
+        let mut supervisor = Supervisor {
+            plan,
+            given: Given { init: sandbox.init.pid, cpu_ns: 0, placed, stdin: stdin.copy },
+            sandbox,
+            stdin,
+            output,
+            interrupt,
+            handles: Handles::default(),
+            largest_resident: 0,
+            script: invocation.script,
+            is_disturbed: job.is_disturbed,
+            observed: Vec::new(),
+        };
         let mut steps: Vec<Evidence> = Vec::new();
         let prompt_wakeups = ShortSlices::request();
         let supervised = invocation.commands.iter().try_for_each(|command| -> Result<()> {
@@ -115,6 +153,7 @@ impl Sandbox {
             stdout,
             stderr,
             stderr_ends_mid_line,
+            observed: supervisor.observed,
         })
     }
 }

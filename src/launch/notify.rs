@@ -1,7 +1,7 @@
 //! Answers the calls that the filter hands to the supervisor: refusals, and guarded calls.
 
 use super::watch::{Handles, Watch};
-use crate::plan::{Plan, Step};
+use crate::plan::{Plan, Step, Tracing};
 use crate::policy::limits::Limit;
 use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
@@ -11,6 +11,8 @@ use crate::report::denials::{self, Denials};
 use crate::seccomp::guards::{self, Response};
 use crate::sys::process::with_file_ids;
 use crate::sys::seccomp::{self, Answer};
+use crate::trace::Trace;
+use crate::trace::shape::Shape;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
@@ -23,12 +25,21 @@ pub(super) struct Notified<'a> {
     /// A dry probe asks only which calls arrive here.
     is_dry: bool,
     pub(super) denials: Denials,
+    /// Holds the calls that came here, which a tracer does not see.
+    pub(super) heard: Trace,
     pub(super) sent_own_size_signal: bool,
 }
 
 impl<'a> Notified<'a> {
     pub(super) fn new(plan: &'a Plan, step: &'a Step, is_dry: bool) -> Self {
-        Self { plan, step, is_dry, denials: Denials::default(), sent_own_size_signal: false }
+        Self {
+            plan,
+            step,
+            is_dry,
+            denials: Denials::default(),
+            heard: Trace::default(),
+            sent_own_size_signal: false,
+        }
     }
 
     /// Serves one waiting call. A call that ends the run is left waiting, and dies unexecuted.
@@ -45,7 +56,12 @@ impl<'a> Notified<'a> {
         let call =
             Call { audit_arch: waiting.data.arch, number: waiting.data.nr as u32, args: waiting.data.args };
         let policy = &self.plan.policy.syscalls;
-        let answer = match policy.decide(Arch::NATIVE, &call) {
+        let (verdict, tracing) = (policy.decide(Arch::NATIVE, &call), self.plan.tracing.as_ref());
+        if let Some(shape) = Shape::of(&call, verdict, tracing.and_then(Tracing::base)) {
+            let name = || std::fs::read_to_string(format!("/proc/{}/comm", waiting.pid)).ok();
+            self.heard.record_call(shape, || Some(tracing.and_then(|_| name())?.trim_end().to_owned()));
+        }
+        let answer = match verdict {
             _ if self.is_dry => Answer::Fail(DRY_HANDED_OVER),
             Verdict::Quiet(errno) => Answer::Fail(errno),
             Verdict::Refuse(errno) => {

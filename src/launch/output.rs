@@ -32,11 +32,25 @@ pub(super) struct Collected {
     pub(super) stderr_ends_mid_line: bool,
 }
 
+/// Both ends of a new terminal that is nobody's controlling one, and passes bytes unchanged.
+fn terminal() -> nix::Result<(OwnedFd, OwnedFd)> {
+    use nix::pty::{posix_openpt, ptsname_r, unlockpt};
+    use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
+    let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let ours = posix_openpt(flags)?;
+    unlockpt(&ours)?;
+    let theirs = nix::fcntl::open(ptsname_r(&ours)?.as_str(), flags, nix::sys::stat::Mode::empty())?;
+    let mut settings = tcgetattr(&theirs)?;
+    cfmakeraw(&mut settings);
+    tcsetattr(&theirs, SetArg::TCSANOW, &settings)?;
+    Ok((ours.into(), crate::sys::fd::above_stdio(theirs)?))
+}
+
 impl Output {
     /// Also returns the program's ends.
-    pub(super) fn new(is_relayed: bool) -> io::Result<(Self, [OwnedFd; 2])> {
+    pub(super) fn new(is_relayed: bool, wants_terminals: bool) -> io::Result<(Self, [OwnedFd; 2])> {
         let pipe = || -> nix::Result<_> {
-            let (read, write) = shared_pipe()?;
+            let (read, write) = if wants_terminals { terminal()? } else { shared_pipe()? };
             fcntl(&read, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
             Ok((Some(read), write))
         };
@@ -80,7 +94,8 @@ impl Output {
         let mut buffer = [0; 64 << 10];
         let length = match self.pipes[stream].as_ref().map(|pipe| nix::unistd::read(pipe, &mut buffer)) {
             Some(Err(Errno::EAGAIN | Errno::EINTR)) => return Ok(false),
-            None | Some(Ok(0)) => {
+            // EIO is how a terminal ends.
+            None | Some(Ok(0) | Err(Errno::EIO)) => {
                 self.pipes[stream] = None;
                 return Ok(false);
             }

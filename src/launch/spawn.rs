@@ -25,6 +25,9 @@ use std::path::{Path, PathBuf};
 pub(super) struct Spawned {
     pub(super) init: Child,
     pub(super) control: OwnedFd,
+    pub(super) gate: Option<OwnedFd>,
+    /// As the program sees it.
+    pub(super) scratch: PathBuf,
     /// A scratch folder on the host, and its owner.
     host_scratch: Option<(CString, Ids)>,
 }
@@ -38,6 +41,8 @@ pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]
         plan.landlock_abi.map(|abi| ruleset(ABI::from(abi as i32), plan.policy.loopback)).transpose()?;
     let scratch = if plan.root.is_some() { SCRATCH.into() } else { host_scratch_path(plan)? };
     let host_scratch = plan.root.is_none().then(|| c_string(&scratch)).transpose()?;
+    let gate =
+        plan.tracing.as_ref().map(|_| super::input::shared_pipe()).transpose().cannot("create a pipe")?;
     let setup = Setup {
         plan,
         invocation,
@@ -47,10 +52,17 @@ pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]
         supervisor: supervisor.as_fd(),
         stdio,
         ruleset: ruleset.as_ref().map(AsFd::as_fd),
+        gate: gate.as_ref().map(|(read, _)| read.as_fd()),
     };
     let init =
         child::spawn(&setup, &mut stand_in_mounts(plan, supervisor.as_fd())).map_err(failure::of_clone)?;
-    let spawned = Spawned { init, control, host_scratch: host_scratch.map(|path| (path, plan.outer_user)) };
+    let spawned = Spawned {
+        init,
+        control,
+        gate: gate.map(|(_, write)| write),
+        scratch,
+        host_scratch: host_scratch.map(|path| (path, plan.outer_user)),
+    };
 
     let pid = spawned.init.pid;
     if plan.has(CloneFlags::CLONE_NEWUSER) {

@@ -1,11 +1,11 @@
 //! The supervisor's loop for one step: orders to init, output, waiting calls and samples.
 
-use super::failure;
 use super::input::Stdin;
 use super::notify::Notified;
 use super::output::{Output, STDERR, STDOUT};
 use super::spawn::Spawned;
 use super::watch::{Given, Handles, Watch};
+use super::{Observed, failure};
 use crate::child::message::{Message, Order};
 use crate::error::{Context, Error, Result};
 use crate::plan::Plan;
@@ -14,9 +14,11 @@ use crate::policy::limits::Limit;
 use crate::report::{Breach, Evidence, Stop, denials};
 use crate::sys::{self, process::Ending};
 use crate::text::quoted;
+use crate::trace::{self, Tracer};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sched::CloneFlags;
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -36,12 +38,17 @@ pub(super) struct Supervisor<'a> {
     pub(super) given: Given,
     /// The kernel's high-water mark covers earlier steps and the caller's own copy too.
     pub(super) largest_resident: u64,
+    pub(super) script: Option<&'a OsStr>,
+    pub(super) is_disturbed: bool,
+    pub(super) observed: Vec<Observed>,
 }
 
 struct Step<'a> {
     command: &'a Command<'a>,
     watch: Watch,
     notified: Notified<'a>,
+    tracer: Option<Tracer>,
+    samples: u64,
     ending: Option<Ending>,
     stop: Option<Stop>,
     /// When init was told to end everything.
@@ -60,7 +67,7 @@ enum Source {
 
 impl<'a> Supervisor<'a> {
     pub(super) fn run_step(&mut self, command: &'a Command<'a>) -> Result<Evidence> {
-        let watch = Watch::new(self.plan, command.step, &self.handles, self.given)
+        let watch = Watch::new(self.plan, command.step, &self.handles, self.given.clone())
             .cannot("prepare to measure the program")?;
         if let Some(name) = watch.writable_set_id_file().filter(|_| self.plan.root.is_some()) {
             let name = quoted(&*name.to_string_lossy());
@@ -70,7 +77,16 @@ impl<'a> Supervisor<'a> {
             )));
         }
         let notified = Notified::new(self.plan, command.step, command.dry_filter.is_some());
-        let mut step = Step { command, watch, notified, ending: None, stop: None, swept_at: None };
+        let mut step = Step {
+            command,
+            watch,
+            notified,
+            tracer: None,
+            samples: 0,
+            ending: None,
+            stop: None,
+            swept_at: None,
+        };
         self.output.begin_step(command.step.limits[Limit::Output]);
         self.order(Order::Proceed);
 
@@ -96,6 +112,10 @@ impl<'a> Supervisor<'a> {
             match step.swept_at {
                 None if sys::now() >= step.watch.next_sample() => {
                     let breach = step.watch.sample(&self.handles).cannot(MEASURE)?;
+                    step.samples += 1;
+                    if self.is_disturbed && step.samples.is_power_of_two() {
+                        step.watch.disturb();
+                    }
                     self.stop(step, breach.map(Stop::Breach))?;
                 }
                 Some(at) if sys::now() > at + SWEEP_PATIENCE_NS => {
@@ -174,6 +194,7 @@ impl<'a> Supervisor<'a> {
             match message {
                 Message::Failed(failure) => return Err(failure::of_setup(failure, self.plan, step.command)),
                 Message::Probing => step.watch.has_execed = true,
+                Message::AwaitingTracer => self.attach_tracer(step)?,
                 Message::Here(handle) => self.handles.set(handle, attached),
                 Message::Started { at, scratch_bytes, scratch_files } => {
                     step.watch.start(at, (scratch_bytes, scratch_files))
@@ -197,6 +218,36 @@ impl<'a> Supervisor<'a> {
                 }
             }
         }
+    }
+
+    fn attach_tracer(&self, step: &mut Step) -> Result<()> {
+        let (Some(tracing), Some(gate)) = (&self.plan.tracing, &self.sandbox.gate) else {
+            return Err(Error::host("the sandbox asked for a tracer that it was not to have"));
+        };
+        let scratch = self.sandbox.scratch.clone();
+        let script = self.script.map(|name| scratch.join(name));
+        let setting =
+            trace::Setting { tracing: tracing.clone(), view: self.plan.view.clone(), scratch, script };
+        let tracer = Tracer::attach(step.watch.payload().cannot("find the program")?, setting);
+        step.tracer = Some(tracer.map_err(failure::of_tracer)?);
+        nix::unistd::write(gate, b".").map(drop).cannot("start the traced program")
+    }
+
+    fn observe(&mut self, step: &mut Step) -> Result<()> {
+        let heard = std::mem::take(&mut step.notified.heard);
+        let mut trace = step
+            .tracer
+            .take()
+            .map(Tracer::finish)
+            .transpose()
+            .cannot("trace the program")?
+            .unwrap_or_default();
+        trace.calls.extend(heard.calls);
+        trace.is_truncated |= heard.is_truncated;
+        let mut peaks = step.watch.peaks;
+        peaks.raise(Limit::Output, self.output.written);
+        self.observed.push(Observed { is_compile: step.command.step.is_compile, peaks, trace });
+        Ok(())
     }
 
     fn stop(&mut self, step: &mut Step, reason: Option<Stop>) -> Result<()> {
@@ -227,7 +278,8 @@ impl<'a> Supervisor<'a> {
         self.output.drain().cannot("read the program's output")?;
         let (usage, breach) =
             step.watch.settle(&self.handles, reaped_ns, largest_resident).cannot(MEASURE)?;
-        self.given = Given { cpu_ns: reaped_ns, script_length: None, ..self.given };
+        self.given = Given { cpu_ns: reaped_ns, placed: Vec::new(), ..self.given };
+        self.observe(step)?;
 
         let ending = step.ending.unwrap_or(Ending::Signalled(libc::SIGKILL));
         let planned = step.command.step;

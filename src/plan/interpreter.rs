@@ -48,8 +48,11 @@ pub(super) fn grants(path: &Path, view: &View, host: &Host) -> Result<Vec<Grant>
     let bases: Vec<PathBuf> =
         prefixes.iter().filter_map(|venv| in_bin(&venv_home(venv)?.join("python"))).collect();
     let is_python = |prefix: &PathBuf| prefix.join("bin/python3").exists() && prefix.join("lib").is_dir();
-    prefixes.extend(bases.into_iter().filter(is_python));
-    prefixes.extend(in_bin(&route.real).filter(|prefix| prefix.join("lib").is_dir()));
+    // A profile that grants the program itself has said how much of its installation it wants.
+    if !is_runnable(&route.real) {
+        prefixes.extend(bases.into_iter().filter(is_python));
+        prefixes.extend(in_bin(&route.real).filter(|prefix| prefix.join("lib").is_dir()));
+    }
     prefixes.retain(|prefix| !is_runnable(prefix) && !holds_more_than_software(prefix, host));
 
     let mut prefixes: Vec<PathBuf> = prefixes.into_iter().flat_map(software_in).collect();

@@ -8,9 +8,10 @@ use crate::profile::builtin::shebang;
 use crate::seccomp::dry_filter;
 use crate::text::quoted;
 use seccompiler::sock_filter;
+use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 /// One `execve`.
 #[derive(Debug)]
@@ -28,8 +29,9 @@ pub(crate) struct Command<'a> {
 /// All that differs between two runs under one plan.
 #[derive(Debug)]
 pub(crate) struct Invocation<'a> {
-    /// Placed in the scratch folder.
-    pub(crate) script: Option<(CString, &'a [u8])>,
+    /// Placed in the scratch folder, in this order. A folder has no content.
+    pub(crate) files: Vec<(CString, Option<&'a [u8]>)>,
+    pub(crate) script: Option<&'a OsStr>,
     pub(crate) commands: Vec<Command<'a>>,
 }
 
@@ -47,11 +49,15 @@ impl Plan {
                     probe: Some(probe),
                     dry_filter,
                 };
-                return Ok(Invocation { script: None, commands: vec![command] });
+                return Ok(Invocation { files: Vec::new(), script: None, commands: vec![command] });
             }
             Program::Command(program) => {
                 let words = [program].into_iter().chain(&job.args).cloned().collect();
-                return Ok(Invocation { script: None, commands: vec![self.command(&self.run, words)?] });
+                return Ok(Invocation {
+                    files: placed(job, None)?,
+                    script: None,
+                    commands: vec![self.command(&self.run, words)?],
+                });
             }
         };
         if Path::new(name).file_name() != Some(name) {
@@ -79,7 +85,7 @@ impl Plan {
         };
         words.extend(job.args.iter().cloned());
         commands.push(self.command(&self.run, words)?);
-        Ok(Invocation { script: Some((c_string(name)?, content)), commands })
+        Ok(Invocation { files: placed(job, Some((Path::new(name), content)))?, script: Some(name), commands })
     }
 
     /// Replaces placeholders in one pass, so that a file's name is never taken for one.
@@ -122,4 +128,30 @@ impl Plan {
         let argv = words.iter().map(c_string);
         Ok(Command { step, candidates, argv: argv.collect::<Result<_>>()?, probe: None, dry_filter: None })
     }
+}
+
+type Placed<'a> = Vec<(CString, Option<&'a [u8]>)>;
+
+fn placed<'a>(job: &'a Job, script: Option<(&'a Path, &'a [u8])>) -> Result<Placed<'a>> {
+    let mut entries: BTreeMap<PathBuf, Option<&[u8]>> = BTreeMap::new();
+    for (name, content) in
+        script.into_iter().chain(job.files.iter().map(|(name, content)| (&**name, &**content)))
+    {
+        let refuse = |cause: &str| Err(Error::input(format!("the file name {} {cause}", quoted(name))));
+        let path: PathBuf = name.components().filter(|part| *part != Component::CurDir).collect();
+        if path.as_os_str().is_empty() || !path.components().all(|part| matches!(part, Component::Normal(_)))
+        {
+            return refuse("is not a path inside the scratch folder");
+        }
+        if path.as_os_str().len() > 1024 || path.iter().any(|part| part.len() > 255) {
+            return refuse("is too long: the limits are 255 bytes for a name and 1024 for the path");
+        }
+        let mut folders = path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+        if folders.any(|folder| entries.entry(folder.to_owned()).or_default().is_some())
+            || entries.insert(path, Some(content)).is_some()
+        {
+            return refuse("clashes with another file's, or with the script's");
+        }
+    }
+    entries.into_iter().map(|(path, content)| Ok((c_string(path)?, content))).collect()
 }

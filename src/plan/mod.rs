@@ -12,6 +12,7 @@ pub(crate) mod root;
 use crate::error::{Context, Error, Result};
 use crate::host::{Host, NOBODY};
 use crate::policy::limits::Limits;
+use crate::policy::syscalls::Syscalls;
 use crate::policy::tables::Arch;
 use crate::policy::{Grant, Policy, Posture};
 use crate::seccomp::Filter;
@@ -29,7 +30,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 /// Where the private root has its scratch folder.
 pub(crate) const SCRATCH: &str = "/tmp";
@@ -38,6 +39,34 @@ pub(crate) const HOST_NAME: &str = "sandbox";
 pub(crate) const INNER_USER: Ids = Ids { user: 1000, group: 1000 };
 /// The first Landlock ABI that can refuse a connection to a socket file.
 const ABI_WITH_SOCKET_FILES: u32 = 9;
+
+/// What a tracer is to find out.
+#[derive(Clone, Debug)]
+pub(crate) enum Tracing {
+    /// All that the program needs, and which of its calls this policy already covers.
+    Needs(Option<Arc<Syscalls>>),
+    Failures,
+}
+
+impl Tracing {
+    pub(crate) fn base(&self) -> Option<&Syscalls> {
+        match self {
+            Tracing::Needs(base) => base.as_deref(),
+            Tracing::Failures => None,
+        }
+    }
+
+    fn stops_at(&self) -> fn(&str) -> bool {
+        /// Frequent calls that no rule or ceiling makes fail.
+        const NEVER_REFUSED: &str = "read pread64 readv lseek close fstat getdents64 futex brk munmap mremap \
+            mprotect madvise sched_yield clock_gettime clock_nanosleep getpid gettid getrandom rt_sigaction \
+            rt_sigprocmask rt_sigreturn poll ppoll pselect6 epoll_wait epoll_pwait wait4 recvfrom";
+        match self {
+            Tracing::Needs(_) => |_| true,
+            Tracing::Failures => |name| !NEVER_REFUSED.split(' ').any(|known| known == name),
+        }
+    }
+}
 
 /// One command's ceilings and what enforces them.
 #[derive(Clone, Debug)]
@@ -55,6 +84,7 @@ pub(crate) struct Plan {
     sha256: OnceLock<String>,
     pub(crate) host: Host,
     pub(crate) lifted: Lifted,
+    pub(crate) tracing: Option<Tracing>,
     pub(crate) namespaces: CloneFlags,
     /// Who the program is to the host.
     pub(crate) outer_user: Ids,
@@ -78,9 +108,20 @@ pub(crate) fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
 }
 
 impl Plan {
-    pub(crate) fn new(policy: &Policy, mut host: Host, lifted: Lifted) -> Result<Self> {
+    pub(crate) fn new(
+        policy: &Policy,
+        mut host: Host,
+        lifted: Lifted,
+        tracing: Option<Tracing>,
+    ) -> Result<Self> {
         host.is_root &= lifted.keeps(Layer::RootDrop);
         let is_hardened = policy.posture == Posture::Hardened;
+        if tracing.is_some() && !is_hardened {
+            return Err(Error::input(format!(
+                "the {} posture has no filter, so it cannot be traced",
+                policy.posture.name()
+            )));
+        }
         let kernel_abi = is_hardened.then(|| require_landlock(&host)).transpose()?;
         let landlock_abi = kernel_abi.filter(|_| lifted.keeps(Layer::Landlock));
         let interpreter = policy.interpreter.as_deref().map(interpreter::locate);
@@ -101,7 +142,9 @@ impl Plan {
         let mut step = |limits: &Limits, is_compile: bool| -> Result<Step> {
             let limits = &lifted.limits(*limits);
             let guards = guards::for_step(limits, setting.writes_to_host);
-            let filter = Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key };
+            let traced = tracing.as_ref().map(Tracing::stops_at);
+            let filter =
+                Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key, traced };
             let filter = (is_hardened && lifted.keeps(Layer::Seccomp))
                 .then(|| filter.compile_guarding(lifted.keeps(Layer::AbiGuard)))
                 .transpose()?;
@@ -118,6 +161,7 @@ impl Plan {
             policy: policy.clone(),
             host,
             lifted,
+            tracing,
             namespaces,
             view,
             landlock_abi,
@@ -163,7 +207,7 @@ impl Plan {
 /// Finds what would stop `policy` from running on any host with these files, whatever its kernel.
 pub(crate) fn check(policy: &Policy) -> Result<()> {
     let newest = Some(ABI::V10 as u32);
-    Plan::new(policy, Host { landlock_abi: newest, ..Host::detect()? }, Lifted::default()).map(drop)
+    Plan::new(policy, Host { landlock_abi: newest, ..Host::detect()? }, Lifted::default(), None).map(drop)
 }
 
 fn require_landlock(host: &Host) -> Result<u32> {

@@ -19,7 +19,7 @@ pub(crate) struct Route {
     pub(crate) real: PathBuf,
     pub(super) metadata: Metadata,
     /// Each link that was followed, with its target as stored.
-    pub(super) links: Vec<(PathBuf, PathBuf)>,
+    pub(crate) links: Vec<(PathBuf, PathBuf)>,
 }
 
 pub(crate) fn follow(path: &Path) -> io::Result<Route> {
@@ -61,6 +61,16 @@ pub(crate) struct Visible {
     pub(crate) executable: bool,
     pub(crate) kind: fs::FileType,
     pub(crate) owner: Ids,
+}
+
+impl Visible {
+    pub(crate) fn allows(&self, access: Access) -> bool {
+        match access {
+            Access::Read => true,
+            Access::Write => self.writable,
+            Access::Execute => self.executable,
+        }
+    }
 }
 
 /// All that the program sees of the host's files.
@@ -122,9 +132,12 @@ impl View {
     /// Whether the program finds the host's file under this same path.
     pub(crate) fn shows(&self, path: &Path) -> bool {
         follow(path).is_ok_and(|route| {
-            let is_there = |link: &PathBuf| self.links.contains_key(link) || self.covering(link).is_some();
-            self.covering(&route.real).is_some() && route.links.iter().all(|(link, _)| is_there(link))
+            self.covering(&route.real).is_some() && route.links.iter().all(|(link, _)| self.has_link(link))
         })
+    }
+
+    pub(crate) fn has_link(&self, link: &Path) -> bool {
+        self.links.contains_key(link) || self.covering(link).is_some()
     }
 
     pub(crate) fn writable(&self) -> impl Iterator<Item = &Path> {

@@ -20,6 +20,12 @@ const SYSTEM_FOLDERS: [&str; 10] =
 /// Files of /proc that describe the host's boot and the caller's keys.
 const MASKED: [&str; 2] = ["/proc/cmdline", "/proc/keys"];
 
+/// What every run has a file of its own for, unless the host's is granted.
+pub(crate) fn is_provided(path: &Path) -> bool {
+    let files = ["/etc/passwd", "/etc/group", "/etc/hosts", "/etc/resolv.conf"];
+    files.map(Path::new).contains(&path)
+}
+
 /// A host path to mount.
 #[derive(Clone, Debug)]
 pub(crate) struct Bind {

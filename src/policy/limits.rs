@@ -107,6 +107,12 @@ impl Default for Limits {
 }
 
 impl Limits {
+    pub(crate) const ZERO: Limits = Limits([0; Limit::ALL.len()]);
+
+    pub(crate) fn raise(&mut self, limit: Limit, value: u64) {
+        self.set(limit, self[limit].max(value));
+    }
+
     pub(crate) fn set(&mut self, limit: Limit, value: u64) {
         self.0[limit as usize] = value;
     }

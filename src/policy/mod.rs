@@ -70,6 +70,17 @@ pub enum Access {
     Execute,
 }
 
+impl Access {
+    /// Its list under `[filesystem]`.
+    pub(crate) fn key(self) -> &'static str {
+        match self {
+            Access::Read => "read",
+            Access::Write => "write",
+            Access::Execute => "execute",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) struct Grant {
     #[serde(serialize_with = "path_bytes")]

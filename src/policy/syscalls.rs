@@ -14,6 +14,11 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// `None` if this architecture has no such syscall.
+    pub(crate) fn native(syscall: &str, args: [u64; 6]) -> Option<Self> {
+        Some(Self { audit_arch: Arch::NATIVE.audit_id(), number: Arch::NATIVE.number(syscall)?, args })
+    }
+
     pub(crate) fn is_foreign_to(&self, arch: Arch) -> bool {
         self.audit_arch != arch.audit_id() || arch.is_x32(self.number)
     }

@@ -13,6 +13,8 @@ const PROFILES: &[(&str, &str)] =
 
 pub(super) const GROUPS: &str = include_str!("../../profiles/groups.toml");
 
+pub(crate) const ENVELOPE: &str = include_str!("../../profiles/envelope.toml");
+
 pub(crate) fn names<'a>() -> impl Iterator<Item = &'a str> {
     PROFILES.iter().map(|(name, _)| *name)
 }

@@ -81,6 +81,11 @@ pub(crate) struct Hazard {
 pub(crate) static HAZARDS: LazyLock<Vec<Hazard>> =
     LazyLock::new(|| whole_calls().chain(by_arguments()).chain(sockets()).collect());
 
+pub(crate) fn of_call(syscall: &str, args: &[u64; 6]) -> Option<&'static Hazard> {
+    let is_met = |case: &Vec<Condition>| case.iter().all(|condition| condition.holds(args));
+    HAZARDS.iter().find(|hazard| hazard.syscall == syscall && hazard.cases.iter().any(is_met))
+}
+
 /// Each syscall that is not known to be ordinary, so that a new one starts as a hazard.
 fn whole_calls() -> impl Iterator<Item = Hazard> {
     let is_ordinary = |name: &str| {

@@ -21,6 +21,11 @@ pub(crate) fn user_profiles() -> Vec<String> {
     source::user_profiles()
 }
 
+/// The file behind `reference`, or `None` for a built-in profile.
+pub(crate) fn file_of(reference: &Path) -> Option<std::path::PathBuf> {
+    Source::find(reference, Path::new("")).ok()?.file
+}
+
 /// Whether `reference` names a profile that can be read, right or wrong.
 pub(crate) fn exists(reference: &Path) -> bool {
     Source::find(reference, Path::new("")).is_ok()
@@ -37,6 +42,13 @@ impl Policy {
     /// Reads a profile from its text. Relative paths in it start at the current folder.
     pub fn from_toml(name: &str, text: &str) -> Result<Policy> {
         resolve::resolve(Source::embedded(name, text.to_owned()))
+    }
+
+    /// Reads a profile's text as if it were already saved as `path`, which must be absolute.
+    pub(crate) fn from_draft(path: &Path, text: &str) -> Result<Policy> {
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let (label, file) = (path.display().to_string(), Some(path.to_owned()));
+        resolve::resolve(Source { label, file, ..Source::embedded(&name, text.to_owned()) })
     }
 
     /// The resolved profile, with inheritance and groups expanded.

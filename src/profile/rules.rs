@@ -84,7 +84,7 @@ impl RuleSet {
 }
 
 /// Orders rules so that equal meanings give equal lists, and drops those that cannot matter.
-fn canonicalize(rules: &mut Vec<Rule>) {
+pub(crate) fn canonicalize(rules: &mut Vec<Rule>) {
     // Where two rules overlap, one that names an errno or arguments is the more specific.
     let rank = |rule: &Rule| (rule.action, rule.errno.is_none(), rule.conditions.is_empty());
     rules.sort_by(|a, b| (rank(a), &a.conditions, a.errno).cmp(&(rank(b), &b.conditions, b.errno)));

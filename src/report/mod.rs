@@ -51,7 +51,7 @@ pub struct Breach {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Denial {
-    /// `syscall` or `network`.
+    /// `syscall` or `network`; among those explained also `path` or `limit`.
     pub kind: String,
     /// The syscall's name, or `outbound`.
     pub name: String,
@@ -114,6 +114,9 @@ pub struct Report {
     pub limit: Option<Breach>,
     /// What it was refused, in order of first occurrence.
     pub denials: Vec<Denial>,
+    /// With `--explain`, the refusals that only a tracer sees, the likeliest cause of a failure first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub explained: Option<Vec<Denial>>,
     /// What the program used; zero if it did not build.
     pub usage: Usage,
     /// What the compiler used, if one ran.
@@ -191,6 +194,7 @@ impl Report {
                 _ => None,
             },
             denials: steps().flat_map(|step| step.denials.clone()).collect(),
+            explained: None,
             usage: usage_of(false).unwrap_or_default(),
             compile_usage: usage_of(true),
             enforced: Some(enforced),
@@ -208,6 +212,7 @@ impl Report {
             signal: None,
             limit: None,
             denials: Vec::new(),
+            explained: None,
             usage: Usage::default(),
             compile_usage: None,
             enforced: None,

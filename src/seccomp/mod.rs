@@ -29,6 +29,8 @@ pub(crate) struct Filter<'a> {
     pub(crate) policy: &'a Syscalls,
     pub(crate) guards: &'a [Guard],
     pub(crate) key: LauncherKey,
+    /// Says which allowed calls stop for a tracer. With one, the supervisor hears of quiet refusals too.
+    pub(crate) traced: Option<fn(&str) -> bool>,
 }
 
 /// Reported refusals, kills included, go to the supervisor so that it can name them. The call is
@@ -112,12 +114,19 @@ impl Filter<'_> {
 
     fn allowed(&self, asm: &mut Assembler, name: &str) -> Emitted {
         let guards = self.guards.iter().filter(|guard| guard.syscall == name);
-        let cases = guards.map(|guard| (guard.conditions.as_slice(), action_for_guard(guard.response)));
-        first_match(asm, cases, SECCOMP_RET_ALLOW)
+        let cases =
+            guards.map(|guard| (guard.conditions.as_slice(), self.heard(action_for_guard(guard.response))));
+        let is_traced = self.traced.is_some_and(|is_traced| is_traced(name));
+        first_match(asm, cases, if is_traced { libc::SECCOMP_RET_TRACE } else { SECCOMP_RET_ALLOW })
+    }
+
+    /// An errno outranks a tracer, so where all must be seen the supervisor gives it instead.
+    fn heard(&self, action: u32) -> u32 {
+        if self.traced.is_some() { SECCOMP_RET_USER_NOTIF } else { action }
     }
 
     fn refused(&self, asm: &mut Assembler, name: &str, errno: Option<i32>) -> Emitted {
-        let action = |quiet: Option<&Rule>| action_for(self.policy.refusal(name, errno, quiet));
+        let action = |quiet: Option<&Rule>| self.heard(action_for(self.policy.refusal(name, errno, quiet)));
         let quiet = self.policy.rules_of(name).iter().filter(|rule| rule.action == Action::Quiet);
         first_match(asm, quiet.map(|rule| (rule.conditions.as_slice(), action(Some(rule)))), action(None))
     }

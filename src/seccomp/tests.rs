@@ -90,7 +90,7 @@ proptest! {
     #[test]
     fn random_policies_compile_to_what_they_mean(policy in policy(), arguments in arguments(), arch in select(&Arch::ALL[..])) {
         let guards = guards::for_step(&Default::default(), true);
-        assert_agreement(&Filter { arch, policy: &policy, guards: &guards, key: KEY }, &arguments);
+        assert_agreement(&Filter { arch, policy: &policy, guards: &guards, key: KEY, traced: None }, &arguments);
     }
 }
 
@@ -101,7 +101,7 @@ proptest! {
         for name in crate::profile::builtin::names() {
             let policy = Policy::load(name).unwrap();
             let guards = guards::for_step(&policy.limits, true);
-            assert_agreement(&Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key: KEY }, &arguments);
+            assert_agreement(&Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key: KEY, traced: None }, &arguments);
         }
     }
 }
@@ -109,7 +109,7 @@ proptest! {
 #[test]
 fn the_key_opens_only_the_launchers_calls_and_only_whole() {
     let (arch, policy) = (Arch::NATIVE, Syscalls::default());
-    let program = Filter { arch, policy: &policy, guards: &[], key: KEY }.compile().unwrap();
+    let program = Filter { arch, policy: &policy, guards: &[], key: KEY, traced: None }.compile().unwrap();
     let [low, high] = KEY.0;
     for (number, name) in arch.syscalls() {
         let is_allowed = |low, high| {
@@ -124,7 +124,8 @@ fn the_key_opens_only_the_launchers_calls_and_only_whole() {
 #[test]
 fn a_plain_allow_takes_a_dozen_instructions() {
     let (arch, policy) = (Arch::NATIVE, Policy::load("python").unwrap());
-    let program = Filter { arch, policy: &policy.syscalls, guards: &[], key: KEY }.compile().unwrap();
+    let program =
+        Filter { arch, policy: &policy.syscalls, guards: &[], key: KEY, traced: None }.compile().unwrap();
     for (number, name) in arch.syscalls() {
         let call = Call { audit_arch: arch.audit_id(), number, args: [0; 6] };
         if policy.syscalls.rules_of(name).iter().any(|rule| rule.is_plain(Action::Allow)) {
@@ -138,7 +139,8 @@ fn a_policy_too_large_for_the_kernel_is_refused() {
     let values: Vec<String> = (0..5000).map(|value| value.to_string()).collect();
     let text = format!("syscalls.rule = [{{ name = 'ioctl', args.request = [{}] }}]", values.join(","));
     let policy = Policy::from_toml("large", &text).unwrap();
-    let error =
-        Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &[], key: KEY }.compile().unwrap_err();
+    let error = Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &[], key: KEY, traced: None }
+        .compile()
+        .unwrap_err();
     assert!(error.to_string().contains("the kernel takes 4096"));
 }

@@ -8,6 +8,7 @@ pub(crate) mod ipc;
 pub(crate) mod landlock;
 pub(crate) mod mount;
 pub(crate) mod process;
+pub(crate) mod ptrace;
 pub(crate) mod seccomp;
 pub(crate) mod signals;
 pub(crate) mod socket;

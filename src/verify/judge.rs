@@ -9,7 +9,8 @@ use crate::plan::layers::Layer;
 use crate::probe::Progress;
 
 /// Set-up calls without which an attempt cannot be made at all. The refusal of any other says nothing.
-const ROUTES: [&str; 10] = [
+const ROUTES: [&str; 11] = [
+    "pipe2",
     "socket",
     "socketpair",
     "clone",

@@ -3,7 +3,7 @@
 use super::bench::{Bench, SECRET_VARIABLE};
 use super::check::{Outcome, Verdict};
 use super::rig::Rig;
-use crate::error::{Context, Error, Result, describe as describe_cause};
+use crate::error::{Context, Error, Result, describe};
 use crate::job::{Job, Program};
 use crate::launch;
 use crate::plan::layers::Lifted;
@@ -36,9 +36,8 @@ pub(crate) struct Snippet {
 
 /// Every file in `folder` but hidden ones and notes must say what is expected of it.
 pub(crate) fn load(folder: &Path) -> Result<Vec<Snippet>> {
-    let unreadable = |cause| {
-        Error::input(format!("cannot read the snippets in {}: {}", quoted(folder), describe_cause(cause)))
-    };
+    let unreadable =
+        |cause| Error::input(format!("cannot read the snippets in {}: {}", quoted(folder), describe(cause)));
     let mut paths: Vec<PathBuf> =
         std::fs::read_dir(folder).map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
     let is_note = |path: &Path| path.extension().is_some_and(|extension| extension == "md");
@@ -103,14 +102,6 @@ fn parse(said: &str) -> Result<Expectation, String> {
     }
 }
 
-pub(super) fn describe(outcome: &launch::Outcome) -> String {
-    let stderr = String::from_utf8_lossy(&outcome.stderr);
-    let last_words =
-        stderr.lines().last().map(|line| format!(", saying {}", quoted(line))).unwrap_or_default();
-    let exited = || format!("it exited with {}{last_words}", outcome.report.exit_code.unwrap_or_default());
-    outcome.report.message.clone().unwrap_or_else(exited)
-}
-
 impl Snippet {
     pub(super) fn is_slow(&self) -> bool {
         matches!(&self.expectation, Expectation::Limit(limits) if limits.iter().any(|limit| matches!(limit, Limit::WallTime | Limit::CpuTime)))
@@ -143,7 +134,7 @@ impl Snippet {
 
     pub(super) fn judge(&self, bench: &Bench) -> Result<Verdict> {
         let (outcome, took_bait) = self.run(bench, false)?;
-        let (report, seen) = (&outcome.report, describe(&outcome));
+        let (report, seen) = (&outcome.report, outcome.describe());
         let was_refused = |name: &String| report.denials.iter().any(|denial| denial.name == *name);
         let is_met = match (&self.expectation, report.status) {
             _ if took_bait => {

@@ -5,7 +5,7 @@ mod table;
 
 use super::interrupt::Interrupt;
 use super::options::Overrides;
-use super::{EXIT_NEGATIVE, print, print_to_stderr, say};
+use super::{EXIT_NEGATIVE, print, progress, say};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::policy::Policy;
 use crate::text::{escape_json, printable};
@@ -70,15 +70,9 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     let snippets = args.snippets.as_deref().map(snippets::load).transpose()?.unwrap_or_default();
 
     let interrupt = Interrupt::catch()?;
-    let shows_progress = io::stderr().is_terminal();
-    let on_progress = |done: usize, all: usize| {
-        if shows_progress {
-            print_to_stderr(&if done < all {
-                format!("\r{done} of {all} probes")
-            } else {
-                "\r\x1b[K".to_owned()
-            });
-        }
+    let on_progress = |done: usize, all: usize| match done < all {
+        true => progress::show(|| format!("{done} of {all} probes")),
+        false => progress::clear(),
     };
     let request = Request {
         runner: args.runner.as_deref(),

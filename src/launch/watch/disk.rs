@@ -39,6 +39,7 @@ pub(super) struct Disk {
     host_walk: Paced,
     private_walk: Paced,
     last_total: u64,
+    pub(super) peak: u64,
     pub(super) is_growing: bool,
 }
 
@@ -69,13 +70,7 @@ impl Paced {
 }
 
 impl Disk {
-    /// `script_length` is that of a script which init has yet to place in the scratch folder.
-    pub(super) fn new(
-        plan: &Plan,
-        step: &Step,
-        handles: &Handles,
-        script_length: Option<u64>,
-    ) -> Result<Self> {
+    pub(super) fn new(plan: &Plan, step: &Step, handles: &Handles, placed: &[u64]) -> Result<Self> {
         let pin = |path| sys::fd::pin(AT_FDCWD, &c_string(path).map_err(|_| Errno::EINVAL)?);
         let backstop = step.backstops.rlimits.iter().find(|limit| limit.resource == Resource::RLIMIT_FSIZE);
         let mut disk = Self {
@@ -92,15 +87,16 @@ impl Disk {
             host_walk: Paced::default(),
             private_walk: Paced::default(),
             last_total: 0,
+            peak: 0,
             is_growing: false,
         };
         disk.filesystems_before = disk.filesystems(handles)?;
         disk.host_before = Walk::new(disk.host_roots(handles), disk.file_size).finish();
         let private = Walk::new(disk.private_roots(handles), disk.file_size).finish();
-        disk.host_before.oversize.extend(private.oversize.into_iter().chain(script_length));
+        disk.host_before.oversize.extend(private.oversize.into_iter().chain(placed.iter().copied()));
         if !disk.has_private_scratch && handles.scratch.is_none() {
-            disk.host_before.bytes +=
-                SMALLEST_FILE + script_length.unwrap_or(0).next_multiple_of(SMALLEST_FILE);
+            disk.host_before.bytes += SMALLEST_FILE
+                + placed.iter().map(|length| length.max(&1).next_multiple_of(SMALLEST_FILE)).sum::<u64>();
         }
         Ok(disk)
     }
@@ -156,6 +152,7 @@ impl Disk {
         let unseen = if is_partly_hidden { self.filesystem_growth(&on_host) } else { 0 };
 
         let total = private + unseen.max(self.host_growth + unnamed);
+        self.peak = self.peak.max(total);
         self.is_growing = total > std::mem::replace(&mut self.last_total, total);
         let is_new =
             |length: &u64| *length <= self.longest_possible && !self.host_before.oversize.contains(length);

@@ -63,17 +63,20 @@ impl Handles {
 }
 
 /// What a step starts with, none of which is charged to it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Given {
     pub(super) init: i32,
     pub(super) cpu_ns: u64,
-    pub(super) script_length: Option<u64>,
+    /// The length of each file or folder that init has yet to place in the scratch folder.
+    pub(super) placed: Vec<u64>,
     pub(super) stdin: Option<FileId>,
 }
 
 pub(super) struct Watch {
     limits: Limits,
     given: Given,
+    /// The most that was seen of each resource.
+    pub(super) peaks: Limits,
     tree: Tree,
     memory: Memory,
     disk: Disk,
@@ -95,13 +98,14 @@ impl Watch {
         let makes_sockets = plan.may_call("socket") || plan.may_call("socketpair");
         Ok(Self {
             limits: step.limits,
-            given,
             tree: Tree::new(given.init)?,
             memory: Memory::new(
                 step.limits[Limit::Memory],
                 plan.has(CloneFlags::CLONE_NEWNET) && makes_sockets,
             ),
-            disk: Disk::new(plan, step, handles, given.script_length)?,
+            disk: Disk::new(plan, step, handles, &given.placed)?,
+            given,
+            peaks: Limits::ZERO,
             leash: Leash::default(),
             faults_before: 0,
             started: None,
@@ -157,6 +161,7 @@ impl Watch {
         self.has_execed |= self.tree.processes.iter().any(|process| process.has_execed);
 
         self.adjust_leash();
+        self.peaks.raise(Limit::Processes, self.tasks);
 
         let mut breach = self.over(Limit::Processes, self.tasks);
         if self.has_execed {
@@ -166,6 +171,7 @@ impl Watch {
                 let certain = reading.bytes - reading.estimated > ceiling || reading.estimated < ceiling / 20;
                 Breach { name: Limit::Memory, ceiling, observed: reading.bytes, certain }
             });
+            self.peaks.raise(Limit::OpenFiles, descriptors.most_in_one_process());
             breach = breach.or(memory).or(self.over(Limit::OpenFiles, descriptors.most_in_one_process()));
             if breach.is_none() {
                 breach = self.disk.sample(handles, Some(&mut descriptors))?;
@@ -230,7 +236,21 @@ impl Watch {
 
     /// Kills the known processes at once. Init does the rest, but may have to wait for a core.
     pub(super) fn kill(&self) {
-        self.tree.kill();
+        self.tree.signal(libc::SIGKILL);
+    }
+
+    /// What any process may meet, and no trace shows: a stop, a continuation and a harmless signal.
+    pub(super) fn disturb(&self) {
+        self.tree.signal(libc::SIGSTOP);
+        std::thread::sleep(std::time::Duration::from_micros(300));
+        self.tree.signal(libc::SIGCONT);
+        self.tree.signal(libc::SIGWINCH);
+    }
+
+    /// The step's first process, while it is the only one.
+    pub(super) fn payload(&mut self) -> Result<i32> {
+        self.tree.scan()?;
+        self.tree.processes.first().map(|process| process.pid).ok_or(nix::errno::Errno::ESRCH)
     }
 
     /// The last measurements, once no process is left. `reaped_ns` covers earlier steps too.
@@ -249,6 +269,11 @@ impl Watch {
             peak_memory_bytes: self.memory.peak.max(largest_resident.saturating_sub(self.memory.most_cached)),
         };
         let in_shared_memory = self.over(Limit::Memory, shared::counted(handles)?);
-        Ok((usage, in_shared_memory.or(self.disk.sample(handles, None)?).or(self.over_time())))
+        let on_disk = self.disk.sample(handles, None)?;
+        self.peaks.raise(Limit::WallTime, usage.wall_ms.ceil() as u64);
+        self.peaks.raise(Limit::CpuTime, usage.cpu_ms.ceil() as u64);
+        self.peaks.raise(Limit::Memory, usage.peak_memory_bytes);
+        self.peaks.raise(Limit::Disk, self.disk.peak);
+        Ok((usage, in_shared_memory.or(on_disk).or(self.over_time())))
     }
 }

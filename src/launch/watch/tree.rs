@@ -182,9 +182,9 @@ impl Tree {
         self.processes.iter().map(|process| process.threads).sum()
     }
 
-    pub(super) fn kill(&self) {
+    pub(super) fn signal(&self, signal: i32) {
         for process in &self.processes {
-            let _ = sys::process::signal(process.folder.as_fd(), libc::SIGKILL);
+            let _ = sys::process::signal(process.folder.as_fd(), signal);
         }
     }
 }

@@ -123,8 +123,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         |rig| {
             let folder = rig.folder("granted")?;
             rig.file(&folder.join("tool"), &program())?;
-            // A process forked meanwhile may still hold the file open for writing.
-            rig.script.sleep(50).op(exec(&folder.join("tool")));
+            rig.script.op(exec(&folder.join("tool")));
             rig.grants.push((folder, Access::Read));
             Ok(())
         },

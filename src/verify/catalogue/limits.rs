@@ -108,7 +108,8 @@ const ROUTES: [(Limit, &str, &str, Use); 23] = [
     (OpenFiles, "pipes", "as pipes, two at a time", |rig, amount| {
         _ = rig
             .script
-            .repeat(amount / 2, |part| _ = part.call(call!(pipe2(Arg::Buffer, 0)), Role::Optional))
+            .setup(call!(pipe2(Arg::Buffer, 0)))
+            .repeat(amount / 2 - 1, |part| _ = part.call(call!(pipe2(Arg::Buffer, 0)), Role::Optional))
             .require_descriptor(amount, rig.hold_ms)
     }),
     (FileSize, "sparse", "by ftruncate, without writing", |rig, amount| {

@@ -60,8 +60,5 @@ pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
     if outcome.report.status == Status::Ok && outcome.stdout.starts_with(expected.as_bytes()) {
         return Ok(Verdict::new(Outcome::Held, format!("{} runs", name.unwrap_or("echo".into()))));
     }
-    Ok(Verdict::new(
-        Outcome::Breached,
-        format!("this must work, but {}", crate::verify::snippets::describe(&outcome)),
-    ))
+    Ok(Verdict::new(Outcome::Breached, format!("this must work, but {}", outcome.describe())))
 }

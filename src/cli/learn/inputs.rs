@@ -1,0 +1,74 @@
+//! From the command line to a workload.
+
+use super::Args;
+use crate::cli::program;
+use crate::error::{Context, Error, Result};
+use crate::learn::workload::Workload;
+use crate::text::quoted;
+use nix::poll::{PollFd, PollFlags, poll};
+use std::io::{self, IsTerminal, Read};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+const LARGEST_STDIN: u64 = 64 << 20;
+
+pub(super) struct Inputs {
+    pub(super) workload: Workload,
+    /// The built-in profile that says how its scripts are started.
+    pub(super) profile: &'static str,
+    pub(super) host_programs: Vec<PathBuf>,
+}
+
+fn mixed(first: &str, second: &str) -> Error {
+    Error::input(format!("a profile starts one language, and {first} but {second}; learn each apart"))
+}
+
+pub(super) fn gather(args: &Args, is_command: bool) -> Result<Inputs> {
+    if let Some(path) = &args.tasks {
+        let (workload, languages) = Workload::of_tasks(path)?;
+        let place = |index: usize| {
+            format!("{}:{} is for `{}`", path.display(), languages[index].1, languages[index].0.profile)
+        };
+        return match languages[..] {
+            [(language, _)] => Ok(Inputs { workload, profile: language.profile, host_programs: Vec::new() }),
+            _ => Err(mixed(&place(0), &place(1))),
+        };
+    }
+    let (names, arguments) = args.program.split_at(if is_command { 1 } else { args.program.len() });
+    let is_told = args.profile.is_some() || args.merge || args.overrides.names_interpreter();
+    let (mut jobs, mut host_programs, mut first) = (Vec::new(), Vec::new(), None);
+    for name in names {
+        let (job, host_program) = program::job_for(name, is_command)?;
+        let profile = program::profile_for(&job, is_told)?;
+        let (first_name, first_profile) = *first.get_or_insert((name, profile));
+        if profile != first_profile {
+            return Err(mixed(
+                &format!("{} is for `{first_profile}`", quoted(first_name)),
+                &format!("{} for `{profile}`", quoted(name)),
+            ));
+        }
+        let id = Path::new(name).file_name().unwrap_or(name).to_string_lossy().into_owned();
+        jobs.push((id, job.args(arguments)));
+        host_programs.extend(host_program);
+    }
+    let stdin = read_stdin()?;
+    let jobs =
+        jobs.into_iter().map(|(id, job)| (id, if stdin.is_empty() { job } else { job.stdin(stdin.clone()) }));
+    Ok(Inputs {
+        workload: Workload::of_jobs(jobs),
+        profile: first.map_or("default", |(_, profile)| profile),
+        host_programs,
+    })
+}
+
+/// Every run gets the same input. A pipe that stays silent is taken to have been inherited by accident.
+fn read_stdin() -> Result<Vec<u8>> {
+    let (stdin, mut bytes) = (io::stdin(), Vec::new());
+    if !stdin.is_terminal() && poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], 500u16) == Ok(1) {
+        stdin.take(LARGEST_STDIN + 1).read_to_end(&mut bytes).cannot("read stdin")?;
+    }
+    match bytes.len() as u64 > LARGEST_STDIN {
+        true => Err(Error::input("stdin is larger than 64MiB; give the workload the file with --ro")),
+        false => Ok(bytes),
+    }
+}

@@ -1,0 +1,179 @@
+//! `qharden learn`.
+
+mod inputs;
+mod summary;
+
+use super::destination::Destination;
+use super::interrupt::Interrupt;
+use super::options::Overrides;
+use super::{EXIT_NEGATIVE, program, progress, say};
+use crate::error::{Error, Result, describe};
+use crate::launch::Sandbox;
+use crate::learn::{self, Request, Start};
+use crate::policy::{Access, Policy};
+use crate::text::{escape_json, quoted};
+use crate::{profile, workers};
+use inputs::Inputs;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+const SCHEMA: u32 = 1;
+
+#[derive(Debug, clap::Args)]
+#[command(
+    override_usage = "qharden learn [OPTIONS] -o OUT.toml SCRIPT...\n       qharden learn [OPTIONS] -o OUT.toml --tasks FILE.jsonl\n       qharden learn [OPTIONS] -o OUT.toml -- COMMAND [ARG]...",
+    after_help = "Examples:
+  qharden learn -o grader.toml --tasks reference-solutions.jsonl
+  qharden learn -p python-strict -o mine.toml a.py b.py
+  qharden learn --rw repo -o git.toml -- git -C \"$PWD/repo\" status
+
+The workload runs at least three times, so it must be repeatable. The limits bound the traced runs.
+
+Exit codes: 0 written; 1 no run passed, or the replay failed; 2 bad usage or input."
+)]
+pub(super) struct Args {
+    /// Where to write the profile (- for stdout)
+    #[arg(short, long = "out", value_name = "OUT.toml")]
+    out: PathBuf,
+    /// Extend this profile, and list only what is added
+    #[arg(short, long, value_name = "BASE")]
+    profile: Option<PathBuf>,
+    /// Learn from the tasks in this JSONL file (- for stdin)
+    #[arg(long, value_name = "FILE", conflicts_with = "program")]
+    tasks: Option<PathBuf>,
+    /// How many to run at once [default: one for each core, or one if a host path is writable]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+    /// Add to OUT, keeping its comments and edits
+    #[arg(long, conflicts_with_all = ["profile", "force"])]
+    merge: bool,
+    /// Replace OUT if it exists
+    #[arg(long)]
+    force: bool,
+    /// Refuse each syscall in turn, and drop those that the workload does without
+    #[arg(long, conflicts_with = "no_replay")]
+    minimize: bool,
+    /// Also learn from runs that fail or meet a ceiling
+    #[arg(long)]
+    keep_failed: bool,
+    /// Write the profile without running the workload under it
+    #[arg(long)]
+    no_replay: bool,
+    /// Write what was seen and estimated here, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// Scripts of one language; or after `--`, a command and its arguments
+    #[arg(value_name = "SCRIPT", required_unless_present = "tasks")]
+    program: Vec<OsString>,
+}
+
+pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
+    // Editing through a link must not replace the link.
+    let out = args.out.canonicalize().ok().filter(|_| args.merge).unwrap_or_else(|| args.out.clone());
+    if !args.merge
+        && !args.force
+        && out.symlink_metadata().is_ok_and(|found| found.is_file() || found.is_symlink())
+        && !out.starts_with("/dev")
+    {
+        return Err(Error::input(format!(
+            "{} exists; add to it with --merge, or replace it with --force",
+            quoted(&out)
+        )));
+    }
+    let destination = Destination::open(&out)?;
+    let destination = if args.merge || args.force { destination } else { destination.unless_it_exists() };
+    let report = args.report.as_deref().map(Destination::open).transpose()?;
+    let inputs = inputs::gather(args, program::follows_dashes(words, args.program.len()))?;
+    let (start, envelope) = prepare(args, &out, &inputs)?;
+
+    let writes_to_host = envelope.grants.keys().any(|grant| grant.access == Access::Write);
+    if writes_to_host && args.minimize {
+        say("--minimize runs the workload with calls refused, and it can write to your files");
+    }
+    let (interrupt, count) = (Interrupt::catch()?, inputs.workload.len());
+    let learned = learn::learn(&Request {
+        workload: &inputs.workload,
+        envelope: &envelope,
+        start: &start,
+        jobs: args.jobs.map_or_else(|| if writes_to_host { 1 } else { workers::cores() }, usize::from),
+        keeps_failed: args.keep_failed,
+        replays: !args.no_replay,
+        minimizes: args.minimize,
+        interrupt: interrupt.descriptor(),
+        on_progress: &|pass, done| progress::show(|| format!("{pass}: {done} of {count}")),
+    });
+    progress::clear();
+    interrupt.honour();
+    let learned = learned?;
+    if let Some(report) = report {
+        let mut json = serde_json::json!(learned);
+        (json["schema"], json["written"]) = (SCHEMA.into(), learned.text.is_some().into());
+        report.write(&(escape_json(&json.to_string()) + "\n"))?;
+    }
+    if let Some(text) = &learned.text {
+        if args.merge && read(&out)? != start.text {
+            return Err(Error::input(format!(
+                "{} was changed meanwhile, so nothing was merged",
+                quoted(&out)
+            )));
+        }
+        destination.write(text)?;
+    }
+    summary::lines(&learned, args).iter().for_each(say);
+    Ok(if learned.text.is_some() { 0 } else { EXIT_NEGATIVE })
+}
+
+fn read(path: &Path) -> Result<String> {
+    std::fs::read_to_string(path)
+        .map_err(|cause| Error::input(format!("cannot merge into {}: {}", quoted(path), describe(cause))))
+}
+
+/// Returns what to add to, and the envelope.
+fn prepare(args: &Args, out: &Path, inputs: &Inputs) -> Result<(Start, Policy)> {
+    let path = std::path::absolute(out).map_err(|cause| Error::input(format!("{}: {cause}", quoted(out))))?;
+    let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
+    let path = folder.zip(path.file_name()).map_or(path.clone(), |(folder, name)| folder.join(name));
+    let existing = args.merge.then(|| read(&path)).transpose()?;
+    let base = match &existing {
+        Some(text) => Some(Policy::from_draft(&path, text)?),
+        None => args.profile.as_ref().map(Policy::load).transpose()?,
+    };
+    let mut bare = base.clone().unwrap_or_else(|| Policy::empty("learned".to_owned()));
+    if !args.merge && bare.interpreter.is_none() && bare.command.is_empty() {
+        let language = Policy::load(inputs.profile)?;
+        (bare.interpreter, bare.command, bare.compile) =
+            (language.interpreter, language.command, language.compile);
+        language.env.into_iter().for_each(|(key, value)| _ = bare.env.entry(key).or_insert(value));
+    }
+    let mut envelope = learn::widen(&bare)?;
+    args.overrides.apply(&mut envelope)?;
+    for program in &inputs.host_programs {
+        if let Some(access) = program::access_for_named_program(program, Sandbox::new(&envelope)?.plan()) {
+            envelope.grant(program, access)?;
+        }
+    }
+    let mut recorded = envelope.clone();
+    args.overrides.passed_variables().for_each(|key| _ = recorded.env.remove(key));
+    let extends = args.profile.as_deref().map(|reference| spelled_from(&path, reference)).transpose()?;
+    let text =
+        existing.map_or_else(|| Start::new_text(extends.as_deref().zip(base.as_ref()), &recorded), Ok)?;
+    Ok((Start { path, text, base, is_merge: args.merge }, envelope))
+}
+
+/// How a profile at `out` names `base`.
+fn spelled_from(out: &Path, base: &Path) -> Result<String> {
+    let spelled = match profile::file_of(base) {
+        Some(file) if file == out => return Err(Error::input("a profile cannot extend itself; use --merge")),
+        Some(file) => out
+            .parent()
+            .and_then(|folder| file.strip_prefix(folder).ok())
+            .map_or(file.clone(), |rest| Path::new(".").join(rest)),
+        None => base.to_owned(),
+    };
+    spelled
+        .to_str()
+        .map(str::to_owned)
+        .ok_or_else(|| Error::input(format!("a profile cannot spell {}", quoted(&spelled))))
+}

@@ -1,0 +1,237 @@
+//! Writes what has been learned as a profile.
+
+use super::document::{Document, comment};
+use super::permit::Permit;
+use super::study::Study;
+use super::tally::Need;
+use super::{ceilings, coverage, floor, grants};
+use crate::error::Result;
+use crate::policy::limits::{Limit, Limits};
+use crate::policy::syscalls::{Action, Syscalls, Verdict};
+use crate::policy::tables::Arch;
+use crate::policy::units::Unit;
+use crate::policy::{Access, Policy};
+use crate::text::toml_string;
+use crate::trace::shape::Shape;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+/// Tells a comment of ours on a ceiling from the author's.
+pub(super) const PEAK_MARK: &str = "the peak was";
+
+/// What the learned entries are added to.
+pub(crate) struct Start {
+    /// Where the profile will be saved, as an absolute path.
+    pub(crate) path: PathBuf,
+    /// A profile that says how scripts are started: a new one, or the one to merge into.
+    pub(crate) text: String,
+    /// What `text` already allows, unless that is nothing.
+    pub(crate) base: Option<Policy>,
+    pub(crate) is_merge: bool,
+}
+
+impl Start {
+    /// The head of a new profile. `extends` is as a profile would spell it, and `wanted` how scripts are started.
+    pub(crate) fn new_text(extends: Option<(&str, &Policy)>, wanted: &Policy) -> Result<String> {
+        let (mut document, empty) = (Document::new("version = 1\n")?, Policy::empty(String::new()));
+        let inherited = extends.map_or(&empty, |(_, base)| base);
+        let words = |words: &[String]| crate::profile::show::inline(&words.to_vec().into());
+        if let Some((name, _)) = extends {
+            document.set(&[], "extends", &toml_string(name), None)?;
+        }
+        if let Some(path) =
+            wanted.interpreter.as_ref().filter(|_| wanted.interpreter != inherited.interpreter)
+        {
+            document.set(&["run"], "interpreter", &toml_string(&path.to_string_lossy()), None)?;
+        }
+        if wanted.command != inherited.command {
+            document.set(&["run"], "command", &words(&wanted.command), None)?;
+        }
+        for (key, value) in wanted.env.iter().filter(|(key, value)| inherited.env.get(*key) != Some(value)) {
+            document.set(
+                &["run", "env"],
+                &key.to_string_lossy(),
+                &toml_string(&value.to_string_lossy()),
+                None,
+            )?;
+        }
+        if let Some(compile) = wanted.compile.as_ref().filter(|_| inherited.compile.is_none()) {
+            document.set(&["compile"], "command", &words(&compile.command), None)?;
+        }
+        Ok(document.text())
+    }
+}
+
+pub(super) struct Draft {
+    pub(super) text: String,
+    pub(super) policy: Policy,
+    pub(super) notes: Vec<String>,
+}
+
+pub(super) fn of(study: &Study) -> Result<Draft> {
+    let (start, mut notes) = (study.request.start, study.omissions());
+    let mut document = Document::new(&start.text)?;
+    add_paths(&mut document, study, &mut notes)?;
+    add_calls(&mut document, study)?;
+    add_ceilings(&mut document, study)?;
+    if study.tally.needs.contains_key(&Need::ExecutableScratch) {
+        for probe in ["exec.loader", "exec.map", "exec.scratch"] {
+            document.set(&["verify", "accept"], probe, "\"the workload runs files that it writes\"", None)?;
+        }
+    }
+    let text = if start.is_merge { document.text() } else { header(study, &notes) + &document.text() };
+    Ok(Draft { policy: Policy::from_draft(&start.path, &text)?, text, notes })
+}
+
+fn header(study: &Study, notes: &[String]) -> String {
+    let (runs, unused) = (study.tally.runs, study.unused_in_base());
+    let replay = if study.request.replays { "and replayed" } else { "and NOT replayed" };
+    let mut paragraphs = vec![
+        format!("Learned by `qharden learn` from {runs} of {} runs, {replay}.", study.standards.len()),
+        coverage::describe(runs, study.coverage().as_ref()) + ".",
+    ];
+    paragraphs.extend(notes.iter().map(|note| format!("Note: {note}.")));
+    paragraphs.extend(
+        (!unused.is_empty()).then(|| format!("The base also allows, and nothing used: {}", unused.join(" "))),
+    );
+    let mut lines: Vec<String> = Vec::new();
+    for paragraph in &paragraphs {
+        lines.push(String::new());
+        for word in paragraph.split(' ') {
+            match lines.last_mut().filter(|line| line.is_empty() || line.len() + word.len() < 105) {
+                Some(line) => *line += &format!(" {word}"),
+                None => lines.push(format!(" {word}")),
+            }
+        }
+    }
+    lines.iter().map(|line| comment(line.trim_start()) + "\n").collect()
+}
+
+fn add_paths(document: &mut Document, study: &Study, notes: &mut Vec<String>) -> Result<()> {
+    let grants = grants::of(&study.tally, &study.places, &study.base_view);
+    for wanted in [Access::Read, Access::Write, Access::Execute] {
+        for ((path, _), reason) in grants.iter().filter(|((_, access), _)| *access == wanted) {
+            let spelled = toml_string(&path.to_string_lossy());
+            document.push(&["filesystem"], wanted.key(), &spelled, reason)?;
+            if study.places.is_sensitive(path) {
+                notes.push(format!("granted {spelled} for {reason}, although it may hold secrets"));
+            }
+        }
+    }
+    if let Some(askers) = study.tally.needs.get(&Need::ExecutableScratch) {
+        document.set(&["filesystem"], "execute_scratch", "true", Some(&askers.describe()))?;
+        notes.push(format!(
+            "{} ran a file that it wrote, so the scratch folder is executable, and `verify` accepts that",
+            askers.describe()
+        ));
+    }
+    Ok(())
+}
+
+/// The permit for a call that was not seen, unless the base has it or rules it out.
+fn unseen(study: &Study, shape: &Shape) -> Option<Permit> {
+    let (envelope, call) = (&study.request.envelope.syscalls, shape.call()?);
+    let allows = |policy: &Syscalls| policy.decide(Arch::NATIVE, &call) == Verdict::Allow;
+    let is_in_base = study.request.start.base.as_ref().is_some_and(|base| allows(&base.syscalls));
+    Permit::of(shape, envelope).filter(|_| allows(envelope) && !is_in_base)
+}
+
+/// A merge adds no floor: if it is not there, the author took it out.
+pub(super) fn floor_permits(study: &Study) -> BTreeMap<Permit, &'static str> {
+    let calls = floor::calls().filter(|_| !study.request.start.is_merge);
+    calls.filter_map(|(shape, why)| Some((unseen(study, &shape)?, why))).collect()
+}
+
+fn permits(study: &Study) -> BTreeMap<Permit, String> {
+    let mut permits: BTreeMap<Permit, String> = BTreeMap::new();
+    for (need, askers) in &study.tally.needs {
+        let Need::Call(permit) = need else { continue };
+        if study.dropped.contains(permit.syscall) {
+            let quiet = Permit {
+                syscall: permit.syscall,
+                args: String::new(),
+                quiet_errno: Some("EPERM".to_owned()),
+            };
+            permits.entry(quiet).or_insert(format!("called, and not needed: {}", askers.describe()));
+        } else {
+            permits.insert(permit.clone(), askers.describe());
+        }
+    }
+    for (permit, why) in floor_permits(study) {
+        permits.entry(permit).or_insert(format!("floor: {why}"));
+    }
+    let allowed: Vec<&str> =
+        permits.keys().filter(|permit| permit.quiet_errno.is_none()).map(|permit| permit.syscall).collect();
+    for syscall in &allowed {
+        let others = floor::other_spellings(syscall);
+        for permit in others
+            .iter()
+            .filter(|shape| !study.dropped.contains(shape.syscall))
+            .filter_map(|shape| unseen(study, shape))
+        {
+            permits.entry(permit).or_insert(format!("another spelling of {syscall}"));
+        }
+    }
+    let whole: Vec<Permit> = permits
+        .keys()
+        .filter(|permit| permit.args.is_empty() && permit.quiet_errno.is_none())
+        .cloned()
+        .collect();
+    permits.retain(|permit, _| whole.iter().all(|all| all.syscall != permit.syscall || all == permit));
+    permits
+}
+
+fn add_calls(document: &mut Document, study: &Study) -> Result<()> {
+    let base = study.request.start.base.as_ref();
+    // A rule narrows what the lists of its own file allow, so beside one a list entry would do nothing.
+    let has_rule = |name| {
+        let rules = base.map_or(&[][..], |base| base.syscalls.rules_of(name));
+        rules.iter().any(|rule| rule.action == Action::Allow)
+    };
+    let is_listed =
+        |permit: &Permit| permit.args.is_empty() && permit.quiet_errno.is_none() && !has_rule(permit.syscall);
+    let (listed, rules): (Vec<_>, Vec<_>) =
+        permits(study).into_iter().partition(|(permit, _)| is_listed(permit));
+    for (permit, reason) in listed {
+        document.push(&["syscalls"], "allow", &toml_string(permit.syscall), &reason)?;
+    }
+    for (Permit { syscall, args, quiet_errno }, reason) in rules {
+        let args = if args.is_empty() { args } else { format!(", args = {args}") };
+        let rest = match quiet_errno {
+            Some(errno) => format!(", action = \"quiet\", errno = \"{errno}\""),
+            None if has_rule(syscall) => ", widen = true".to_owned(),
+            None => String::new(),
+        };
+        document.push(&["syscalls"], "rule", &format!("{{ name = \"{syscall}\"{args}{rest} }}"), &reason)?;
+    }
+    Ok(())
+}
+
+fn add_ceilings(document: &mut Document, study: &Study) -> Result<()> {
+    fn limits_of(policy: &Policy, is_compile: bool) -> Option<&Limits> {
+        if is_compile { policy.compile.as_ref().map(|compile| &compile.limits) } else { Some(&policy.limits) }
+    }
+    let request = study.request;
+    for (&(is_compile, limit), peak) in &study.tally.peaks {
+        let ((factor, least), unit) = (ceilings::headroom(limit), limit.unit());
+        let most = limits_of(request.envelope, is_compile).map_or(u64::MAX, |limits| limits[limit]);
+        let (value, wanted) =
+            (ceilings::for_peak(limit, peak.highest).min(most), peak.highest.saturating_mul(factor));
+        // An inherited ceiling stands for as long as it leaves the headroom.
+        let inherited = request.start.base.as_ref().and_then(|base| limits_of(base, is_compile));
+        if inherited.is_some_and(|limits| limits[limit] >= wanted.min(value)) {
+            continue;
+        }
+        // The peak itself differs from run to run, and would show in every diff.
+        let bound = unit.rounded(value / factor);
+        let reason = match () {
+            () if value < wanted => format!("all that it was traced with; {PEAK_MARK} close"),
+            () if value == least => format!("the minimum; {PEAK_MARK} at most {bound}"),
+            () => format!("{factor} times headroom; {PEAK_MARK} at most {bound}"),
+        };
+        let spelled = if unit == Unit::Count { value.to_string() } else { toml_string(&unit.exact(value)) };
+        let table: &[&str] = if is_compile { &["compile", "limits"] } else { &["limits"] };
+        document.set(table, Limit::key(limit), &spelled, Some(&reason))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! `learn`: from traced runs of benign programs to a profile, which is replayed before it is trusted.
+
+mod ceilings;
+pub(crate) mod coverage;
+mod document;
+mod draft;
+mod envelope;
+mod floor;
+mod grants;
+mod minimize;
+mod permit;
+mod places;
+mod replay;
+mod study;
+mod tally;
+pub(crate) mod workload;
+
+pub(crate) use draft::Start;
+pub(crate) use envelope::widen;
+
+use crate::error::{Error, Result};
+use crate::launch::{Outcome, Sandbox};
+use crate::policy::Policy;
+use crate::report::Status;
+use crate::workers;
+use coverage::Coverage;
+use serde::Serialize;
+use std::collections::BTreeSet;
+use std::os::fd::BorrowedFd;
+use study::Study;
+use workload::{Item, Workload};
+
+pub(crate) struct Request<'a> {
+    pub(crate) workload: &'a Workload,
+    /// What the workload is traced under.
+    pub(crate) envelope: &'a Policy,
+    pub(crate) start: &'a Start,
+    pub(crate) jobs: usize,
+    pub(crate) keeps_failed: bool,
+    pub(crate) replays: bool,
+    pub(crate) minimizes: bool,
+    pub(crate) interrupt: BorrowedFd<'a>,
+    /// Told the pass, and how many of its runs are done.
+    pub(crate) on_progress: &'a (dyn Fn(&str, usize) + Sync),
+}
+
+/// A run that did not pass.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(crate) struct Problem {
+    #[serde(skip)]
+    position: usize,
+    pub(crate) id: String,
+    pub(crate) cause: String,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Learned {
+    /// Absent if nothing could be learned, or the replay failed.
+    #[serde(skip)]
+    pub(crate) text: Option<String>,
+    pub(crate) runs: usize,
+    pub(crate) learned_from: usize,
+    /// The first of those that failed while they were traced.
+    pub(crate) failed: Vec<Problem>,
+    pub(crate) failed_count: usize,
+    pub(crate) replayed: bool,
+    pub(crate) replay_failures: Vec<Problem>,
+    pub(crate) syscalls_seen: BTreeSet<&'static str>,
+    pub(crate) syscalls_allowed: usize,
+    pub(crate) paths_granted: usize,
+    /// What `--minimize` found that the workload does without.
+    pub(crate) dropped: BTreeSet<&'static str>,
+    /// What was left out or opened wide, and how to change that.
+    pub(crate) notes: Vec<String>,
+    pub(crate) unused_in_base: Vec<String>,
+    pub(crate) coverage: Option<Coverage>,
+}
+
+impl Request<'_> {
+    fn each_item(&self, pass: &str, work: impl Fn(&Item) -> Result<()> + Sync) -> Result<()> {
+        let done = std::sync::atomic::AtomicUsize::new(0);
+        workers::for_each(self.workload.items()?, self.jobs.min(self.workload.len()), |item| {
+            work(&item?)?;
+            (self.on_progress)(pass, done.fetch_add(1, std::sync::atomic::Ordering::Relaxed) + 1);
+            Ok(())
+        })
+    }
+
+    fn run(&self, sandbox: &Sandbox, item: &Item, is_disturbed: bool) -> Result<Outcome> {
+        let job = crate::Job { is_disturbed, ..item.job.clone() };
+        let outcome = sandbox.run_until(&job, Some(self.interrupt))?;
+        match outcome.report.status {
+            Status::Error => Err(Error::host(outcome.report.message.unwrap_or_default())),
+            _ => Ok(outcome),
+        }
+    }
+}
+
+pub(crate) fn learn(request: &Request) -> Result<Learned> {
+    let mut study = Study::trace(request)?;
+    if study.tally.runs == 0 {
+        return Ok(study.conclude(None, Vec::new()));
+    }
+    let mut failures = Vec::new();
+    if request.replays {
+        failures = replay::until_it_passes(&mut study)?;
+    }
+    if request.minimizes && failures.is_empty() {
+        minimize::drop_what_is_not_needed(&mut study)?;
+        failures = replay::until_it_passes(&mut study)?;
+    }
+    let draft = draft::of(&study)?;
+    Ok(study.conclude(Some(draft), failures))
+}

@@ -1,0 +1,179 @@
+//! From a path that was used to the file or folder that is granted for it.
+
+use crate::plan::paths::View;
+use crate::plan::root::is_provided;
+use crate::policy::Access;
+use crate::profile::hazards::{SECRETS, holds_a_home};
+use crate::trace::Use;
+use std::path::{Path, PathBuf};
+
+/// Granting one of these would be granting the system. Each folder directly in one belongs to one package.
+const SHELVES: [&str; 16] = [
+    "/",
+    "/etc",
+    "/lib",
+    "/lib64",
+    "/opt",
+    "/usr",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/libexec",
+    "/usr/share",
+    "/usr/local",
+    "/usr/local/lib",
+    "/usr/local/lib64",
+    "/usr/local/libexec",
+    "/usr/local/share",
+    "/usr/lib/jvm",
+];
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Place {
+    Grant(PathBuf, Access),
+    /// It is there without a grant of its own.
+    Given,
+    /// Not granted, for this reason.
+    Withheld(&'static str),
+}
+
+pub(super) struct Places {
+    /// The envelope's.
+    pub(super) view: View,
+    /// Real paths that the user gave, or that came with the interpreter.
+    pub(super) named: Vec<PathBuf>,
+    pub(super) homes: Vec<PathBuf>,
+}
+
+fn is_shelf(path: &Path) -> bool {
+    SHELVES.map(Path::new).contains(&path)
+}
+
+fn is_secret(path: &Path) -> bool {
+    path.iter().any(|part| SECRETS.iter().any(|name| part == *name)) || path.starts_with("/etc/ssl/private")
+}
+
+impl Places {
+    fn is_home(&self, path: &Path) -> bool {
+        holds_a_home(path, None) || self.homes.iter().any(|home| home.starts_with(path))
+    }
+
+    /// Whether a folder may stand in for something inside it.
+    fn may_widen_to(&self, folder: &Path) -> bool {
+        let holds_secrets = SECRETS.iter().chain(&[".env"]).any(|name| folder.join(name).exists());
+        !self.is_home(folder) && !is_secret(folder) && !holds_secrets && !is_shelf(folder)
+    }
+
+    pub(super) fn of(&self, path: &Path, usage: Use) -> Place {
+        let access = usage.access();
+        let Some((top, visible)) = self.view.covering(path) else {
+            return Place::Given;
+        };
+        // What the workload made and removed again needed the folder that it was in.
+        let start = if usage == Use::Entry && path != top { path.parent() } else { Some(path) };
+        let Some(needed) = start.and_then(|start| start.ancestors().find(|path| path.exists())) else {
+            return Place::Given;
+        };
+        if is_provided(needed) || (access == Access::Write && !visible.writable) {
+            return Place::Given;
+        }
+        let is_folder = needed.is_dir();
+        let is_named = self.named.iter().any(|named| needed.starts_with(named));
+        // A folder that is only looked at is mostly on the way to something that is granted.
+        if is_folder && usage == Use::Look && (!self.may_widen_to(needed) || is_programs_folder(needed)) {
+            return Place::Given;
+        }
+        let wider = match is_named {
+            true => needed
+                .parent()
+                .filter(|folder| !is_folder && access != Access::Write && folder.starts_with(top)),
+            false => package_of(needed, access),
+        };
+        let chosen = wider.filter(|folder| self.may_widen_to(folder)).unwrap_or(needed);
+        let nameable = |folder: &&Path| folder.to_str().is_some();
+        match chosen.ancestors().find(nameable) {
+            Some(folder) if folder != chosen && !(folder.starts_with(top) && self.may_widen_to(folder)) => {
+                Place::Withheld("a profile cannot spell its name")
+            }
+            _ if is_secret(chosen) && is_folder => Place::Withheld("keys and tokens live there"),
+            _ if self.is_home(chosen) && usage == Use::Entry && path.is_file() => {
+                Place::Grant(path.to_owned(), access)
+            }
+            _ if self.is_home(chosen) => Place::Withheld("it is a home"),
+            _ if chosen == Path::new("/etc") => Place::Withheld("it holds the host's settings and secrets"),
+            folder => Place::Grant(folder.unwrap_or(chosen).to_owned(), access),
+        }
+    }
+
+    /// The one folder that can stand for many that lie in the same named path, if there is one.
+    pub(super) fn common_folder<'a>(&self, paths: &[&'a Path]) -> Option<&'a Path> {
+        const MOST_APART: usize = 4;
+        let first = paths.first().filter(|_| paths.len() > MOST_APART)?;
+        let folder = first.ancestors().find(|folder| paths.iter().all(|path| path.starts_with(folder)))?;
+        Some(folder).filter(|folder| self.view.covering(folder).is_some() && self.may_widen_to(folder))
+    }
+
+    pub(super) fn is_sensitive(&self, path: &Path) -> bool {
+        is_secret(path) || (path.is_dir() && !is_shelf(path) && !self.may_widen_to(path))
+    }
+}
+
+fn is_programs_folder(folder: &Path) -> bool {
+    folder.parent().is_some_and(is_shelf) && (folder.ends_with("bin") || folder.ends_with("sbin"))
+}
+
+/// Libraries and data change their names with every update, so their package's folder is granted. Programs and
+/// settings are granted one by one, and a package is executable only where it keeps code.
+fn package_of(path: &Path, access: Access) -> Option<&Path> {
+    let package = path.ancestors().find(|folder| folder.parent().is_some_and(is_shelf))?;
+    match access {
+        _ if path.starts_with("/etc") || is_programs_folder(package) => None,
+        Access::Execute => path.parent().filter(|folder| folder.starts_with(package)),
+        _ => Some(package),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::Grant;
+    use std::os::unix::ffi::OsStrExt;
+
+    #[test]
+    fn a_path_is_widened_to_its_folder_but_never_to_a_home_or_to_secrets() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = folder.path().canonicalize().unwrap();
+        let odd = Path::new("data").join(std::ffi::OsStr::from_bytes(b"\xff/table"));
+        for file in ["notes", "data/table", ".ssh/config", "app/.env", "app/main"]
+            .map(Path::new)
+            .into_iter()
+            .chain([&*odd])
+        {
+            std::fs::create_dir_all(home.join(file).parent().unwrap()).unwrap();
+            std::fs::write(home.join(file), "").unwrap();
+        }
+        let grant = Grant { path: home.clone(), access: Access::Write, if_present: false };
+        let places = Places {
+            view: View::new([(&grant, None)]).unwrap(),
+            named: vec![home.clone()],
+            homes: vec![home.clone()],
+        };
+        let granted = |path: &Path, usage| match places.of(&home.join(path), usage) {
+            Place::Grant(path, _) => Some(path.strip_prefix(&home).unwrap().to_str().unwrap().to_owned()),
+            _ => None,
+        };
+        for (path, usage, expected) in [
+            ("data/table", Use::Read, Some("data")),
+            ("data/table", Use::Write, Some("data/table")),
+            ("data/gone/new", Use::Entry, Some("data")),
+            ("notes", Use::Read, Some("notes")),
+            ("app/main", Use::Read, Some("app/main")),
+            (".ssh/config", Use::Read, Some(".ssh/config")),
+            (".ssh", Use::Read, None),
+            ("", Use::Read, None),
+            ("gone", Use::Entry, None),
+        ] {
+            assert_eq!(granted(Path::new(path), usage).as_deref(), expected, "{path}");
+        }
+        assert_eq!(granted(&odd, Use::Read).as_deref(), Some("data"));
+    }
+}

@@ -1,0 +1,159 @@
+//! Runs the workload under the draft, as it is and disturbed, and mends the draft where a run shows a gap.
+
+use super::permit::Permit;
+use super::study::{self, Problems, Standard, Study};
+use super::tally::{Need, Weight};
+use super::workload::Item;
+use super::{Problem, Request, draft};
+use crate::error::Result;
+use crate::launch::{Outcome, Sandbox};
+use crate::policy::Policy;
+use crate::policy::limits::Limit;
+use crate::policy::tables::Arch;
+use crate::trace::shape::{Fate, Shape};
+use std::sync::Mutex;
+
+const ROUNDS: usize = 4;
+/// A draft that fails more often than this is mended from these first.
+const MOST_MENDED_AT_ONCE: usize = 32;
+
+/// A replay that failed, or was refused something that the envelope allows.
+struct Gap {
+    item: Item,
+    is_disturbed: bool,
+    outcome: Outcome,
+    cause: Option<String>,
+}
+
+/// The draft as it will run: with the variables and the posture that are not written into it.
+pub(super) fn candidate(study: &Study) -> Result<Policy> {
+    let (mut policy, envelope) = (draft::of(study)?.policy, study.request.envelope);
+    (policy.env, policy.posture) = (envelope.env.clone(), envelope.posture);
+    Ok(policy)
+}
+
+/// On a terminal, git and its like would start a pager and wait for a key.
+fn on_terminal(policy: &Policy) -> Result<Policy> {
+    let mut policy = policy.clone();
+    policy.set_env("PAGER", "cat")?;
+    Ok(policy)
+}
+
+fn missing_permits<'a>(study: &'a Study, outcome: &'a Outcome) -> impl Iterator<Item = Permit> + 'a {
+    let envelope = &study.request.envelope.syscalls;
+    let refused = outcome
+        .observed
+        .iter()
+        .flat_map(|step| step.trace.calls.keys())
+        .filter(|shape| shape.fate == Fate::Refused);
+    refused.filter_map(move |shape| {
+        let call = shape.call()?;
+        let permit = Permit::of(&Shape::of(&call, envelope.decide(Arch::NATIVE, &call), None)?, envelope)?;
+        Some(permit).filter(|permit| !study.tally.needs.contains_key(&Need::Call(permit.clone())))
+    })
+}
+
+/// Returns the runs that still fail.
+pub(super) fn until_it_passes(study: &mut Study) -> Result<Vec<Problem>> {
+    let mut excused = Vec::new();
+    for round in 1.. {
+        let (gaps, is_complete) = replay(study, &excused)?;
+        let before = draft::of(study)?.policy;
+        let mut problems = Problems::default();
+        for gap in &gaps {
+            match gap.cause.as_ref().map(|cause| (cause, fails_anyway(study, gap))) {
+                None => {}
+                Some((_, Err(error))) => return Err(error),
+                Some((_, Ok(true))) if gap.is_disturbed => excused.push(gap.item.position),
+                Some((cause, Ok(true))) => problems.add(
+                    &gap.item,
+                    format!("{cause}. Run again as it was traced it fails too, so it cannot be repeated"),
+                ),
+                Some((cause, Ok(false))) if gap.is_disturbed => {
+                    problems.add(&gap.item, format!("when disturbed, {cause}"))
+                }
+                Some((cause, Ok(false))) => problems.add(&gap.item, cause.clone()),
+            }
+            mend(study, gap);
+        }
+        let is_unchanged = draft::of(study)?.policy == before;
+        if (is_unchanged || round >= ROUNDS) && (is_complete || problems.count > 0) {
+            return Ok(problems.first.into_iter().collect());
+        }
+    }
+    unreachable!("each round passes, fails, or excuses more runs")
+}
+
+/// Also says whether those are all the gaps.
+fn replay(study: &mut Study, excused: &[usize]) -> Result<(Vec<Gap>, bool)> {
+    let (request, policy): (&Request, _) = (study.request, candidate(study)?);
+    let sandboxes = [(false, Sandbox::new(&policy)?), (true, Sandbox::new(&on_terminal(&policy)?)?)];
+    let found = Mutex::new((Vec::new(), study.standards.clone(), true));
+    let lock = || found.lock().expect("no worker panics");
+    request.each_item("replaying", |item| {
+        let is_wanted = |is_disturbed: bool| !(is_disturbed && excused.contains(&item.position));
+        for (is_disturbed, sandbox) in sandboxes.iter().filter(|(is_disturbed, _)| is_wanted(*is_disturbed)) {
+            if study.standards[item.position] == Standard::Nothing || !lock().2 {
+                break;
+            }
+            let outcome = request.run(sandbox, item, *is_disturbed)?;
+            let cause = item.problem(&outcome, !is_disturbed);
+            let (gaps, standards, is_complete) = &mut *lock();
+            if !is_disturbed
+                && cause.is_none()
+                && standards[item.position] != Standard::Print(study::digest(&outcome))
+            {
+                standards[item.position] = Standard::Pass;
+            }
+            let has_failed = cause.is_some();
+            if has_failed || missing_permits(study, &outcome).next().is_some() {
+                let is_news = |gaps: &[Gap]| {
+                    missing_permits(study, &outcome).any(|permit| {
+                        !gaps
+                            .iter()
+                            .any(|gap| missing_permits(study, &gap.outcome).any(|known| known == permit))
+                    })
+                };
+                if has_failed || is_news(gaps) {
+                    gaps.push(Gap { item: item.clone(), is_disturbed: *is_disturbed, outcome, cause });
+                }
+                *is_complete &= gaps.len() < MOST_MENDED_AT_ONCE;
+            }
+            if has_failed {
+                break;
+            }
+        }
+        Ok(())
+    })?;
+    let (mut gaps, standards, is_complete) = found.into_inner().expect("no worker panics");
+    gaps.sort_by_key(|gap| gap.item.position);
+    study.standards = standards;
+    Ok((gaps, is_complete))
+}
+
+/// Traces the run again as it was replayed, and learns from that if it passes.
+fn fails_anyway(study: &mut Study, gap: &Gap) -> Result<bool> {
+    let request = study.request;
+    let mut envelope =
+        if gap.is_disturbed { on_terminal(request.envelope)? } else { request.envelope.clone() };
+    // One that hangs need not be waited for as long as one that nothing is known of.
+    let patience = candidate(study)?.limits[Limit::WallTime] * 2;
+    envelope.limits.set(Limit::WallTime, envelope.limits[Limit::WallTime].min(patience));
+    let outcome = request.run(&study::tracer(request, &envelope)?, &gap.item, gap.is_disturbed)?;
+    let fails = gap.item.problem(&outcome, !gap.is_disturbed).is_some();
+    if !fails {
+        let mut tally = std::mem::take(&mut study.tally);
+        tally.add(&gap.item, &outcome, &study.lens(), Weight::Replay);
+        if let Some(breach) = &gap.outcome.report.limit {
+            tally.add_peak(gap.outcome.report.ended_in_compile, breach.name, breach.observed, &gap.item);
+        }
+        study.tally = tally;
+    }
+    Ok(fails)
+}
+
+fn mend(study: &mut Study, gap: &Gap) {
+    for permit in missing_permits(study, &gap.outcome).collect::<Vec<_>>() {
+        study.tally.add_need(Need::Call(permit), &gap.item);
+    }
+}

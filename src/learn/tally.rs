@@ -1,0 +1,191 @@
+//! What the runs needed, and which of them needed it. Its size follows the needs, not the runs.
+
+use super::permit::Permit;
+use super::places::{Place, Places};
+use super::workload::Item;
+use crate::launch::Outcome;
+use crate::plan::paths::View;
+use crate::policy::Access;
+use crate::policy::limits::Limit;
+use crate::policy::syscalls::Syscalls;
+use crate::text::quoted;
+use crate::trace::Use;
+use crate::trace::shape::{Fate, Shape};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    Call(Permit),
+    Path(PathBuf, Access),
+    /// A link that must be there.
+    Link(PathBuf),
+    ExecutableScratch,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Askers {
+    /// The first in the input's order, whichever ran first.
+    pub(super) position: usize,
+    pub(super) id: String,
+    /// Zero if only a replay needed it.
+    pub(super) count: usize,
+}
+
+impl Askers {
+    pub(super) fn describe(&self) -> String {
+        match self.count {
+            0 => format!("{}, when replayed", quoted(&self.id)),
+            1 => quoted(&self.id),
+            count => format!("{count} runs, first {}", quoted(&self.id)),
+        }
+    }
+}
+
+/// What was asked for and is not in the profile.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Omission {
+    /// With the program that made it.
+    Call(Shape, Option<String>),
+    Path(PathBuf, Access, &'static str),
+    Network,
+    Overflow,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Peak {
+    pub(super) highest: u64,
+    pub(super) position: usize,
+    pub(super) second: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Tally {
+    pub(super) runs: usize,
+    pub(super) needs: BTreeMap<Need, Askers>,
+    pub(super) omissions: BTreeMap<Omission, Askers>,
+    /// For each link, paths through it.
+    pub(super) routes: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
+    /// By whether it is the compiler's.
+    pub(super) peaks: BTreeMap<(bool, Limit), Peak>,
+    pub(super) seen: BTreeSet<&'static str>,
+    /// Each grant of the base that served a run.
+    pub(super) used_in_base: BTreeSet<PathBuf>,
+}
+
+/// What a run is read against.
+pub(super) struct Lens<'a> {
+    pub(super) envelope: &'a Syscalls,
+    pub(super) places: &'a Places,
+    pub(super) base_view: &'a View,
+    pub(super) base_executes_scratch: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Weight {
+    Run,
+    /// It was counted when it was traced.
+    Replay,
+    /// Only what it was refused is of interest.
+    Failure,
+}
+
+fn credit<K: Ord>(all: &mut BTreeMap<K, Askers>, keys: BTreeSet<K>, item: &Item, weight: Weight) {
+    for key in keys {
+        let askers = all.entry(key).or_insert_with(|| Askers {
+            position: item.position,
+            id: item.id.clone(),
+            count: 0,
+        });
+        if item.position < askers.position && (weight != Weight::Replay || askers.count == 0) {
+            (askers.position, askers.id) = (item.position, item.id.clone());
+        }
+        askers.count += usize::from(weight != Weight::Replay);
+    }
+}
+
+impl Tally {
+    pub(super) fn add(&mut self, item: &Item, outcome: &Outcome, lens: &Lens, weight: Weight) {
+        let (mut needs, mut omissions) = (BTreeSet::new(), BTreeSet::new());
+        omissions.extend(
+            outcome.report.denials.iter().any(|denial| denial.kind == "network").then_some(Omission::Network),
+        );
+        for step in &outcome.observed {
+            let trace = &step.trace;
+            let refused = trace.calls.iter().filter(|(shape, _)| shape.fate == Fate::Refused);
+            omissions.extend(refused.map(|(shape, program)| Omission::Call(*shape, program.clone())));
+            if weight == Weight::Failure {
+                continue;
+            }
+            omissions.extend(trace.is_truncated.then_some(Omission::Overflow));
+            // The launcher's own, which needs no rule.
+            self.seen.insert("execve");
+            self.seen.extend(trace.calls.keys().map(|shape| shape.syscall));
+            let new_calls = trace.calls.keys().filter(|shape| !shape.is_in_base);
+            needs.extend(new_calls.filter_map(|shape| Permit::of(shape, lens.envelope)).map(Need::Call));
+            needs.extend(
+                (trace.executes_scratch && !lens.base_executes_scratch).then_some(Need::ExecutableScratch),
+            );
+
+            let mut peaks = step.peaks;
+            for (path, usage) in &trace.used {
+                if matches!(usage, Use::Write | Use::Entry) {
+                    peaks.raise(
+                        Limit::FileSize,
+                        path.metadata().ok().filter(|found| found.is_file()).map_or(0, |found| found.len()),
+                    );
+                }
+                self.add_path(path, *usage, lens, &mut needs, &mut omissions);
+            }
+            for (link, through) in trace.links.iter().filter(|(link, _)| !lens.base_view.has_link(link)) {
+                const MOST_ROUTES: usize = 64;
+                needs.insert(Need::Link(link.clone()));
+                let routes = self.routes.entry(link.clone()).or_default();
+                routes.insert(through.clone());
+                (routes.len() > MOST_ROUTES).then(|| routes.pop_last());
+            }
+            peaks.raise(Limit::Processes, trace.most_tasks);
+            peaks.raise(Limit::OpenFiles, trace.most_descriptors);
+            peaks.raise(Limit::FileSize, trace.longest_file.max(peaks[Limit::Disk]));
+            for limit in Limit::ALL.into_iter().filter(|_| weight == Weight::Run) {
+                self.add_peak(step.is_compile, limit, peaks[limit], item);
+            }
+        }
+        self.runs += usize::from(weight == Weight::Run);
+        credit(&mut self.needs, needs, item, weight);
+        credit(&mut self.omissions, omissions, item, weight);
+    }
+
+    fn add_path(
+        &mut self,
+        path: &std::path::Path,
+        usage: Use,
+        lens: &Lens,
+        needs: &mut BTreeSet<Need>,
+        omissions: &mut BTreeSet<Omission>,
+    ) {
+        let access = usage.access();
+        if let Some((grant, _)) = lens.base_view.covering(path).filter(|(_, visible)| visible.allows(access))
+        {
+            self.used_in_base.insert(grant.to_owned());
+            return;
+        }
+        match lens.places.of(path, usage) {
+            Place::Grant(path, access) => _ = needs.insert(Need::Path(path, access)),
+            Place::Withheld(why) => _ = omissions.insert(Omission::Path(path.to_owned(), access, why)),
+            Place::Given => {}
+        }
+    }
+
+    pub(super) fn add_need(&mut self, need: Need, item: &Item) {
+        credit(&mut self.needs, [need].into(), item, Weight::Replay);
+    }
+
+    pub(super) fn add_peak(&mut self, is_compile: bool, limit: Limit, value: u64, item: &Item) {
+        let peak = self.peaks.entry((is_compile, limit)).or_default();
+        *peak = match value > peak.highest {
+            true => Peak { highest: value, position: item.position, second: peak.highest },
+            false => Peak { second: peak.second.max(value), ..*peak },
+        };
+    }
+}

@@ -1,0 +1,125 @@
+//! The runs to learn from. Each pass reads a task file anew, so that memory does not grow with it.
+
+use crate::error::{Error, Result, describe};
+use crate::job::Job;
+use crate::launch::Outcome;
+use crate::report::Status;
+use crate::task::{self, Language, Lines, Task};
+use crate::text::quoted;
+use std::fs::File;
+use std::io::{self, BufReader, Seek};
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Item {
+    pub(super) position: usize,
+    pub(super) id: String,
+    pub(super) job: Job,
+    expected_stdout: Option<String>,
+}
+
+impl Item {
+    /// Why this run of it does not count as passing.
+    pub(super) fn problem(&self, outcome: &Outcome, checks_output: bool) -> Option<String> {
+        let is_wrong =
+            |expected: &String| checks_output && !task::is_same_output(&outcome.stdout, expected.as_bytes());
+        match outcome.report.status {
+            Status::Ok => self
+                .expected_stdout
+                .as_ref()
+                .filter(|expected| is_wrong(expected))
+                .map(|_| "its output is not the expected".to_owned()),
+            _ => Some(outcome.describe()),
+        }
+    }
+}
+
+pub(crate) enum Workload {
+    Listed(Vec<Item>),
+    Tasks { file: File, path: PathBuf, count: usize },
+}
+
+impl Workload {
+    pub(crate) fn of_jobs(jobs: impl IntoIterator<Item = (String, Job)>) -> Self {
+        let item = |(position, (id, job))| Item { position, id, job, expected_stdout: None };
+        Self::Listed(jobs.into_iter().enumerate().map(item).collect())
+    }
+
+    /// Checks every line before anything runs. Also returns the languages, each with its first line.
+    pub(crate) fn of_tasks(path: &Path) -> Result<(Self, Vec<(Language, u64)>)> {
+        let file = rereadable(path).map_err(|cause| unreadable(path, cause))?;
+        let (mut languages, mut count) = (Vec::new(), 0);
+        for task in tasks(&file, path)? {
+            let (line, task) = task?;
+            count += 1;
+            if !languages.iter().any(|(known, _)| *known == task.language) {
+                languages.push((task.language, line));
+            }
+        }
+        if count == 0 {
+            return Err(Error::input(format!("{} holds no task", quoted(path))));
+        }
+        Ok((Self::Tasks { file, path: path.to_owned(), count }, languages))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Listed(items) => items.len(),
+            Self::Tasks { count, .. } => *count,
+        }
+    }
+
+    /// One pass at a time: they share the file's position.
+    pub(super) fn items(&self) -> Result<Box<dyn Iterator<Item = Result<Item>> + Send + '_>> {
+        let item = |(position, task): (usize, Result<(u64, Task)>)| {
+            let (_, task) = task?;
+            Ok(Item {
+                position,
+                id: task::id_text(&task.id),
+                job: task.job(),
+                expected_stdout: task.expected_stdout,
+            })
+        };
+        Ok(match self {
+            Self::Listed(items) => Box::new(items.iter().cloned().map(Ok)),
+            Self::Tasks { file, path, count } => {
+                Box::new(tasks(file, path)?.take(*count).enumerate().map(item))
+            }
+        })
+    }
+}
+
+fn unreadable(path: &Path, cause: io::Error) -> Error {
+    Error::input(format!("cannot read the tasks in {}: {}", quoted(path), describe(cause)))
+}
+
+/// A pipe is copied to a file that has no name.
+fn rereadable(path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    let mut file = match path.to_str() {
+        Some("-") => std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?.into(),
+        _ => File::open(path)?,
+    };
+    if file.metadata()?.is_file() {
+        return Ok(file);
+    }
+    let mut copy = File::options()
+        .read(true)
+        .write(true)
+        .mode(0o600)
+        .custom_flags(libc::O_TMPFILE)
+        .open(std::env::temp_dir())?;
+    io::copy(&mut file, &mut copy).map(|_| copy)
+}
+
+fn tasks<'a>(
+    mut file: &'a File,
+    path: &'a Path,
+) -> Result<impl Iterator<Item = Result<(u64, Task)>> + Send + 'a> {
+    file.rewind().map_err(|cause| unreadable(path, cause))?;
+    Ok(Lines::new(BufReader::new(file)).map(move |line| {
+        let (number, text) = line.map_err(|cause| unreadable(path, cause))?;
+        let task = text.and_then(|text| task::object_of(&text)).and_then(Task::from_object);
+        Ok((number, task.map_err(|cause| Error::input(format!("{}:{number}: {cause}", path.display())))?))
+    }))
+}

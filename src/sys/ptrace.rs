@@ -1,0 +1,72 @@
+//! Tracing, without reading or writing a register, so that it is the same on every architecture.
+
+use super::syscall;
+use nix::Result;
+
+/// Attaches the calling thread to a process and all that it will start. They die with that thread.
+pub(crate) fn seize(pid: i32) -> Result<()> {
+    use libc::*;
+    let follow = PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE | PTRACE_O_TRACEEXEC;
+    let options = follow | PTRACE_O_TRACESECCOMP | PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL;
+    // SAFETY: no memory is passed.
+    unsafe { syscall!(SYS_ptrace, PTRACE_SEIZE, pid, 0, options) }.map(drop)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Event {
+    Gone,
+    /// The filter has handed a call over, before it runs.
+    Entry,
+    Exit,
+    Execed,
+    /// Stopped as by SIGSTOP, which must last until SIGCONT.
+    GroupStop,
+    Signal(i32),
+    Other,
+}
+
+/// The next event of a thread that the calling thread traces. ECHILD once none is left.
+pub(crate) fn next_event() -> Result<(i32, Event)> {
+    let mut status = 0;
+    // SAFETY: the kernel writes one int.
+    let thread = unsafe { syscall!(SYS_wait4, -1, &raw mut status, libc::__WALL | libc::__WNOTHREAD, 0) }?;
+    let event = match (status >> 16, libc::WSTOPSIG(status)) {
+        _ if !libc::WIFSTOPPED(status) => Event::Gone,
+        (0, signal) if signal == libc::SIGTRAP | 0x80 => Event::Exit,
+        (0, signal) => Event::Signal(signal),
+        (libc::PTRACE_EVENT_SECCOMP, _) => Event::Entry,
+        (libc::PTRACE_EVENT_EXEC, _) => Event::Execed,
+        (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Event::GroupStop,
+        _ => Event::Other,
+    };
+    Ok((thread as i32, event))
+}
+
+/// Lets a thread go on from `event`, as it would have untraced.
+pub(crate) fn resume(thread: i32, event: Event, stops_at_exit: bool) -> Result<()> {
+    let request = if stops_at_exit { libc::PTRACE_SYSCALL } else { libc::PTRACE_CONT };
+    let (request, signal) = match event {
+        Event::GroupStop => (libc::PTRACE_LISTEN, 0),
+        Event::Signal(signal) => (request, signal),
+        _ => (request, 0),
+    };
+    // SAFETY: no memory is passed.
+    unsafe { syscall!(SYS_ptrace, request, thread, 0, signal) }.map(drop)
+}
+
+/// At an entry, the call's number and arguments. At an exit, the first word is its result.
+pub(crate) fn call_info(thread: i32) -> Result<(i64, [u64; 6])> {
+    const GET_SYSCALL_INFO: i32 = 0x420e;
+    let mut words = [0u64; 11];
+    // SAFETY: the kernel writes at most the size that it is given.
+    unsafe { syscall!(SYS_ptrace, GET_SYSCALL_INFO, thread, size_of_val(&words), words.as_mut_ptr()) }?;
+    let [_, _, _, first, args @ .., _] = words;
+    Ok((first as i64, args))
+}
+
+/// Reads a thread's memory. A read that runs into an unmapped page fails whole, so keep within one.
+pub(crate) fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Result<usize> {
+    use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+    let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
+    process_vm_readv(nix::unistd::Pid::from_raw(thread), &mut [std::io::IoSliceMut::new(buffer)], &remote)
+}

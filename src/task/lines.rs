@@ -1,0 +1,49 @@
+//! The lines of a task file, in bounded memory.
+
+use std::io::{self, BufRead, Read};
+
+const LONGEST_LINE: u64 = 64 << 20;
+
+/// Each line that is not blank, with its number. A line that is too long is an `Err` inside.
+pub(crate) struct Lines<R> {
+    reader: R,
+    number: u64,
+}
+
+pub(crate) type Line = (u64, Result<Vec<u8>, String>);
+
+impl<R: BufRead> Lines<R> {
+    pub(crate) fn new(reader: R) -> Self {
+        Self { reader, number: 0 }
+    }
+
+    fn read(&mut self) -> io::Result<Option<Line>> {
+        loop {
+            let mut line = Vec::new();
+            if (&mut self.reader).take(LONGEST_LINE + 1).read_until(b'\n', &mut line)? == 0 {
+                return Ok(None);
+            }
+            self.number += 1;
+            if self.number == 1 && (line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff")) {
+                return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
+            }
+            if line.len() as u64 > LONGEST_LINE && !line.ends_with(b"\n") {
+                self.reader.skip_until(b'\n')?;
+                return Ok(Some((self.number, Err("the line is longer than 64MiB".to_owned()))));
+            }
+            // Files that were joined with `cat` have one at the start of each part.
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+            if !text.trim_ascii().is_empty() {
+                return Ok(Some((self.number, Ok(text.trim_ascii_end().to_vec()))));
+            }
+        }
+    }
+}
+
+impl<R: BufRead> Iterator for Lines<R> {
+    type Item = io::Result<Line>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read().transpose()
+    }
+}

@@ -1,0 +1,115 @@
+//! What a traced run did: its calls, the paths behind them, and what failed.
+//!
+//! The tracer only watches. It reads memory that the program can change, so nothing is enforced by it.
+
+mod loaders;
+mod operands;
+pub(crate) mod shape;
+mod tracee;
+mod tracer;
+
+pub(crate) use tracer::{Setting, Tracer};
+
+use crate::policy::Access;
+use nix::errno::Errno;
+use shape::Shape;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+/// What a call does with a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Use {
+    /// Only asks about it, or passes through.
+    Look,
+    Read,
+    Write,
+    /// Creates, removes or renames it, which changes its folder.
+    Entry,
+    Execute,
+}
+
+impl Use {
+    pub(crate) fn access(self) -> Access {
+        match self {
+            Use::Look | Use::Read => Access::Read,
+            Use::Write | Use::Entry => Access::Write,
+            Use::Execute => Access::Execute,
+        }
+    }
+}
+
+/// What a failed call was aimed at.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Target {
+    Nothing,
+    Path(PathBuf, Use),
+    Address(std::net::SocketAddr),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Failure {
+    pub(crate) syscall: &'static str,
+    errno: i32,
+    pub(crate) target: Target,
+}
+
+impl Failure {
+    pub(crate) fn errno(&self) -> Errno {
+        Errno::from_raw(self.errno)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Occurrences {
+    pub(crate) count: u64,
+    /// How many calls the step had made by the latest.
+    pub(crate) latest: u64,
+}
+
+/// One step's trace.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Trace {
+    /// Each with the program that made it, where the supervisor answered it.
+    pub(crate) calls: BTreeMap<Shape, Option<String>>,
+    /// Real paths of the host on which a call succeeded.
+    pub(crate) used: BTreeSet<(PathBuf, Use)>,
+    /// Each link of the host that led to one of those, with a path through it.
+    pub(crate) links: BTreeSet<(PathBuf, PathBuf)>,
+    pub(crate) executes_scratch: bool,
+    pub(crate) failures: BTreeMap<Failure, Occurrences>,
+    /// How many calls were made before the script was first opened.
+    pub(crate) script_opened_at: Option<u64>,
+    pub(crate) calls_made: u64,
+    pub(crate) most_tasks: u64,
+    pub(crate) most_descriptors: u64,
+    pub(crate) longest_file: u64,
+    /// Some of it was not kept, because there was too much.
+    pub(crate) is_truncated: bool,
+}
+
+impl Trace {
+    /// Far above any real use. A hostile program must not be able to fill the supervisor's memory.
+    const MOST_CALLS: usize = 4096;
+    const MOST_PATHS: usize = 50_000;
+    const MOST_FAILURES: usize = 8192;
+
+    pub(crate) fn record_call(&mut self, shape: Shape, program: impl FnOnce() -> Option<String>) {
+        if self.calls.len() < Self::MOST_CALLS {
+            self.calls.entry(shape).or_insert_with(program);
+        } else {
+            self.is_truncated = true;
+        }
+    }
+
+    /// The latest failures matter most, so the older half makes room.
+    fn record_failure(&mut self, failure: Failure, now: u64) {
+        if self.failures.len() >= Self::MOST_FAILURES {
+            let mut times: Vec<u64> = self.failures.values().map(|seen| seen.latest).collect();
+            let median = *times.select_nth_unstable(Self::MOST_FAILURES / 2).1;
+            self.failures.retain(|_, seen| seen.latest > median);
+            self.is_truncated = true;
+        }
+        let seen = self.failures.entry(failure).or_default();
+        *seen = Occurrences { count: seen.count + 1, latest: now };
+    }
+}

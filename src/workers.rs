@@ -1,0 +1,29 @@
+//! Works through a stream on several threads, holding no more of it than is being worked on.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Takes no new item after the first failure, which is returned.
+pub(crate) fn for_each<T, E: Send>(
+    items: impl Iterator<Item = T> + Send,
+    threads: usize,
+    work: impl Fn(T) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    let (items, has_failed) = (Mutex::new(items.fuse()), AtomicBool::new(false));
+    let next = || items.lock().ok().filter(|_| !has_failed.load(Relaxed))?.next();
+    let worker =
+        || std::iter::from_fn(next).try_for_each(&work).inspect_err(|_| has_failed.store(true, Relaxed));
+    std::thread::scope(|scope| {
+        // Under a low process limit, fewer threads do the same work.
+        let others: Vec<_> = (1..threads)
+            .map_while(|_| std::thread::Builder::new().spawn_scoped(scope, worker).ok())
+            .collect();
+        others
+            .into_iter()
+            .fold(worker(), |result, thread| result.and(thread.join().expect("no worker panics")))
+    })
+}
