@@ -8,82 +8,33 @@ use crate::policy::limits::Limit;
 use crate::report::Denial;
 use crate::text::toml_string;
 use crate::trace::shape::Fate;
-use crate::trace::{Failure, Target, Use};
+use crate::trace::{Failure, Target, Use, routine};
 use nix::errno::Errno::{self, *};
 use std::cmp::Reverse;
 use std::path::Path;
 
-/// What libc, interpreters and common tools look for and do without. Each is the start of a path.
-const ROUTINE: [&str; 30] = [
-    "/dev/log",
-    "/dev/tty",
-    "/etc/bash",
-    "/etc/default/nss",
-    "/etc/gai.conf",
-    "/etc/gitattributes",
-    "/etc/gitconfig",
-    "/etc/host.conf",
-    "/etc/inputrc",
-    "/etc/ld.so.",
-    "/etc/locale",
-    "/etc/localtime",
-    "/etc/lsb-release",
-    "/etc/nsswitch.conf",
-    "/etc/os-release",
-    "/etc/python",
-    "/etc/selinux",
-    "/etc/ssl/openssl.cnf",
-    "/etc/terminfo",
-    "/etc/timezone",
-    "/run/nscd",
-    "/run/systemd",
-    "/sys/devices/system",
-    "/sys/fs/cgroup",
-    "/sys/fs/selinux",
-    "/sys/kernel/mm",
-    "/usr/lib/locale",
-    "/usr/share/locale",
-    "/usr/share/zoneinfo",
-    "/var/run/nscd",
-];
-
-fn is_routine(path: &Path) -> bool {
-    ROUTINE.iter().any(|start| path.as_os_str().as_encoded_bytes().starts_with(start.as_bytes()))
-        || path.iter().any(|part| part == "__pycache__")
-}
-
 /// The latest come first, as the likeliest cause of a failure.
 pub(crate) fn refusals(plan: &Plan, steps: &[Observed], has_failed: bool) -> Vec<Denial> {
-    let mut found = Vec::new();
+    let (mut telling, mut doubtful) = (Vec::new(), Vec::new());
     for (index, step) in steps.iter().enumerate() {
         let started = step.trace.script_opened_at.unwrap_or(0);
-        for (failure, seen) in &step.trace.failures {
-            let is_routine =
-                seen.latest < started || matches!(&failure.target, Target::Path(path, _) if is_routine(path));
+        for (failure, seen) in step.trace.failures.iter().filter(|(_, seen)| seen.latest >= started) {
+            let is = |kind: fn(&Path) -> bool| matches!(&failure.target, Target::Path(path, _) if kind(path));
             let denial =
                 refusal(plan, failure, step.is_compile).map(|denial| Denial { count: seen.count, ..denial });
-            found.extend(denial.map(|denial| (is_routine, Reverse((index, seen.latest)), denial)));
+            let list = match () {
+                () if is(routine::is_optional) => continue,
+                () if !is(routine::is_usual) => &mut telling,
+                () if has_failed && !is(|path| path.starts_with("/dev")) => &mut doubtful,
+                () => continue,
+            };
+            list.extend(denial.map(|denial| (Reverse((index, seen.latest)), denial)));
         }
     }
-    found.sort_by_key(|(is_routine, when, _)| (*is_routine, *when));
-    // A program can depend on what others only probe for. That shows as a failure straight afterwards.
-    let last_call = steps.last().map(|step| (steps.len() - 1, step.trace.calls_made));
-    let is_fatal = |Reverse((index, at)): &Reverse<(usize, u64)>| {
-        const STRAIGHT: u64 = 60;
-        has_failed
-            && last_call.is_some_and(|(last, end)| {
-                *index == last
-                    && *at + STRAIGHT > end
-                    && steps[last].trace.script_opened_at.is_none_or(|start| *at > start)
-            })
-    };
-    let stands_alone = found.first().is_some_and(|(is_routine, when, _)| *is_routine && is_fatal(when));
-    let kept = found
-        .into_iter()
-        .enumerate()
-        .filter(|(rank, (is_routine, ..))| !is_routine || (*rank == 0 && stands_alone));
+    let mut found = if telling.is_empty() { doubtful } else { telling };
+    found.sort_by_key(|(when, _)| *when);
     let mut denials: Vec<Denial> = Vec::new();
-    for (_, (.., denial)) in kept {
+    for (_, denial) in found {
         match denials.iter_mut().find(|known| (&known.name, &known.fix) == (&denial.name, &denial.fix)) {
             Some(known) => known.count += denial.count,
             None => denials.push(denial),

@@ -213,10 +213,12 @@ fn add_ceilings(document: &mut Document, study: &Study) -> Result<()> {
     }
     let request = study.request;
     for (&(is_compile, limit), peak) in &study.tally.peaks {
-        let ((factor, least), unit) = (ceilings::headroom(limit), limit.unit());
+        let ((factor, least), unit) = (ceilings::headroom(limit, is_compile), limit.unit());
         let most = limits_of(request.envelope, is_compile).map_or(u64::MAX, |limits| limits[limit]);
-        let (value, wanted) =
-            (ceilings::for_peak(limit, peak.highest).min(most), peak.highest.saturating_mul(factor));
+        let (value, wanted) = (
+            ceilings::for_peak(limit, is_compile, peak.highest).min(most),
+            peak.highest.saturating_mul(factor),
+        );
         // An inherited ceiling stands for as long as it leaves the headroom.
         let inherited = request.start.base.as_ref().and_then(|base| limits_of(base, is_compile));
         if inherited.is_some_and(|limits| limits[limit] >= wanted.min(value)) {

@@ -61,10 +61,12 @@ fn shape(syscall: &'static str, leading: &[u64]) -> Shape {
 pub(super) fn calls() -> impl Iterator<Item = (Shape, &'static str)> {
     let whole =
         FLOOR.into_iter().flat_map(|(names, why)| names.split(' ').map(move |name| (shape(name, &[]), why)));
-    let terminal = [libc::TCGETS, libc::TCGETS2, libc::TIOCGWINSZ]
+    let terminal = [libc::TCGETS, libc::TCGETS2, libc::TIOCGWINSZ, libc::FIONBIO, libc::FIOCLEX]
         .map(|request| (shape("ioctl", &[0, request]), "printing"));
     let memory = ["mmap", "mprotect"].map(|name| (shape(name, &[]), "libc's allocator and locks"));
-    whole.chain(terminal).chain(memory)
+    let flags = [libc::F_GETFD, libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC];
+    let flags = flags.map(|command| (shape("fcntl", &[0, command as u64]), "a traceback reads its source"));
+    whole.chain(terminal).chain(memory).chain(flags)
 }
 
 pub(super) fn other_spellings(syscall: &str) -> Vec<Shape> {

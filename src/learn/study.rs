@@ -112,6 +112,7 @@ impl<'a> Study<'a> {
             envelope: &self.request.envelope.syscalls,
             places: &self.places,
             base_view: &self.base_view,
+            spares_optional: self.request.start.base.is_some() && self.request.replays,
             base_executes_scratch: self.request.start.base.as_ref().is_some_and(|base| base.execute_scratch),
         }
     }
@@ -148,11 +149,9 @@ impl<'a> Study<'a> {
         };
         let mut alone: BTreeSet<usize> =
             real().filter(|askers| askers.count <= 1).map(|askers| askers.position).collect();
-        let outliers = self
-            .tally
-            .peaks
-            .iter()
-            .filter(|((_, limit), peak)| peak.highest > ceilings::for_peak(*limit, peak.second));
+        let outliers = self.tally.peaks.iter().filter(|((is_compile, limit), peak)| {
+            peak.highest > ceilings::for_peak(*limit, *is_compile, peak.second)
+        });
         alone.extend(outliers.map(|(_, peak)| peak.position));
         let last_growth = real().map(|askers| askers.position + 1).max().unwrap_or(1);
         Coverage::new(self.tally.runs, alone.len(), last_growth, self.standards.len())

@@ -9,8 +9,8 @@ use crate::policy::Access;
 use crate::policy::limits::Limit;
 use crate::policy::syscalls::Syscalls;
 use crate::text::quoted;
-use crate::trace::Use;
 use crate::trace::shape::{Fate, Shape};
+use crate::trace::{Use, routine};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
@@ -79,6 +79,7 @@ pub(super) struct Lens<'a> {
     pub(super) places: &'a Places,
     pub(super) base_view: &'a View,
     pub(super) base_executes_scratch: bool,
+    pub(super) spares_optional: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -128,7 +129,14 @@ impl Tally {
             );
 
             let mut peaks = step.peaks;
-            for (path, usage) in &trace.used {
+            // A base that does without these is not widened for them, until a replay shows the need.
+            let is_spared = |path: &PathBuf| {
+                lens.spares_optional
+                    && weight == Weight::Run
+                    && path.starts_with("/etc")
+                    && routine::is_optional(path)
+            };
+            for (path, usage) in trace.used.iter().filter(|(path, _)| !is_spared(path)) {
                 if matches!(usage, Use::Write | Use::Entry) {
                     peaks.raise(
                         Limit::FileSize,

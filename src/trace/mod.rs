@@ -4,6 +4,7 @@
 
 mod loaders;
 mod operands;
+pub(crate) mod routine;
 pub(crate) mod shape;
 mod tracee;
 mod tracer;

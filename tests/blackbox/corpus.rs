@@ -13,7 +13,7 @@ crate::cases![
     cpython_test_suite: "$QHARDEN_TEST_DATA" "/usr/lib/python3.11/test/test_re.py",
 ];
 
-fn read(name: &str) -> String {
+pub fn read(name: &str) -> String {
     let folder = std::env::var("QHARDEN_TEST_DATA").unwrap();
     std::fs::read_to_string(format!("{folder}/corpus/{name}")).unwrap()
 }

@@ -5,10 +5,12 @@
 mod ceilings;
 mod command_line;
 mod corpus;
+mod explain;
 mod files;
 mod fixture;
 mod good_code;
 mod isolation;
+mod learn;
 mod library;
 mod lifetime;
 mod profiles;
@@ -54,9 +56,11 @@ fn main() -> std::process::ExitCode {
         ceilings::CASES,
         command_line::CASES,
         corpus::CASES,
+        explain::CASES,
         files::CASES,
         good_code::CASES,
         isolation::CASES,
+        learn::CASES,
         library::CASES,
         lifetime::CASES,
         profiles::CASES,
