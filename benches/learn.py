@@ -26,7 +26,7 @@ def tracing() -> None:
         "qharden learn": [*LEARN, "--no-replay", "--", *suite],
     }
     seconds: dict[str, list[float]] = {name: [] for name in commands}
-    for _ in range(7):
+    for _ in range(5):
         for name, command in commands.items():
             start = time.perf_counter()
             subprocess.run(command, check=True, **QUIET)

@@ -107,6 +107,11 @@ fn ceiling_behind(failure: &Failure) -> Option<Limit> {
 }
 
 fn path_refusal(plan: &Plan, path: &Path, usage: Use, errno: Errno) -> Option<(&'static str, String)> {
+    let usage = match usage {
+        Use::Ask(Access::Execute) if errno == EACCES => Use::Execute,
+        Use::Ask(Access::Write) if errno == EROFS => Use::Write,
+        usage => usage,
+    };
     let access = usage.access();
     let to_grant = |path: &Path| {
         format!(

@@ -91,6 +91,18 @@ pub(super) enum Weight {
     Failure,
 }
 
+impl Weight {
+    /// A question earns the right only once a replay has failed without it.
+    fn reads(self, usage: Use, is_file: bool) -> Use {
+        match (usage, self) {
+            (Use::Ask(Access::Write), Weight::Replay) => Use::Write,
+            (Use::Ask(Access::Execute), Weight::Replay) if is_file => Use::Execute,
+            (Use::Ask(_), _) => Use::Look,
+            _ => usage,
+        }
+    }
+}
+
 fn credit<K: Ord>(all: &mut BTreeMap<K, Askers>, keys: BTreeSet<K>, item: &Item, weight: Weight) {
     for key in keys {
         let askers = all.entry(key).or_insert_with(|| Askers {
@@ -125,7 +137,9 @@ impl Tally {
             let new_calls = trace.calls.keys().filter(|shape| !shape.is_in_base);
             needs.extend(new_calls.filter_map(|shape| Permit::of(shape, lens.envelope)).map(Need::Call));
             needs.extend(
-                (trace.executes_scratch && !lens.base_executes_scratch).then_some(Need::ExecutableScratch),
+                (trace.scratch_uses.iter().any(|usage| weight.reads(*usage, true) == Use::Execute)
+                    && !lens.base_executes_scratch)
+                    .then_some(Need::ExecutableScratch),
             );
 
             let mut peaks = step.peaks;
@@ -143,7 +157,7 @@ impl Tally {
                         path.metadata().ok().filter(|found| found.is_file()).map_or(0, |found| found.len()),
                     );
                 }
-                self.add_path(path, *usage, lens, &mut needs, &mut omissions);
+                self.add_path(path, weight.reads(*usage, path.is_file()), lens, &mut needs, &mut omissions);
             }
             for (link, through) in trace.links.iter().filter(|(link, _)| !lens.base_view.has_link(link)) {
                 const MOST_ROUTES: usize = 64;

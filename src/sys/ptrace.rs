@@ -26,10 +26,10 @@ pub(crate) enum Event {
 }
 
 /// The next event of a thread that the calling thread traces. ECHILD once none is left.
-pub(crate) fn next_event() -> Result<(i32, Event)> {
-    let mut status = 0;
+pub(crate) fn next_event(waits: bool) -> Result<Option<(i32, Event)>> {
+    let (mut status, flags) = (0, libc::__WALL | libc::__WNOTHREAD | if waits { 0 } else { libc::WNOHANG });
     // SAFETY: the kernel writes one int.
-    let thread = unsafe { syscall!(SYS_wait4, -1, &raw mut status, libc::__WALL | libc::__WNOTHREAD, 0) }?;
+    let thread = unsafe { syscall!(SYS_wait4, -1, &raw mut status, flags, 0) }?;
     let event = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if !libc::WIFSTOPPED(status) => Event::Gone,
         (0, signal) if signal == libc::SIGTRAP | 0x80 => Event::Exit,
@@ -39,7 +39,7 @@ pub(crate) fn next_event() -> Result<(i32, Event)> {
         (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Event::GroupStop,
         _ => Event::Other,
     };
-    Ok((thread as i32, event))
+    Ok((thread != 0).then_some((thread as i32, event)))
 }
 
 /// Lets a thread go on from `event`, as it would have untraced.

@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 /// What a call does with a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Use {
     /// Only asks about it, or passes through.
     Look,
@@ -27,12 +27,14 @@ pub(crate) enum Use {
     /// Creates, removes or renames it, which changes its folder.
     Entry,
     Execute,
+    /// Asks whether it could be used so. Most programs that ask do not depend on the answer.
+    Ask(Access),
 }
 
 impl Use {
     pub(crate) fn access(self) -> Access {
         match self {
-            Use::Look | Use::Read => Access::Read,
+            Use::Look | Use::Read | Use::Ask(_) => Access::Read,
             Use::Write | Use::Entry => Access::Write,
             Use::Execute => Access::Execute,
         }
@@ -76,7 +78,8 @@ pub(crate) struct Trace {
     pub(crate) used: BTreeSet<(PathBuf, Use)>,
     /// Each link of the host that led to one of those, with a path through it.
     pub(crate) links: BTreeSet<(PathBuf, PathBuf)>,
-    pub(crate) executes_scratch: bool,
+    /// Executing files of the scratch folder, and asking whether it could.
+    pub(crate) scratch_uses: BTreeSet<Use>,
     pub(crate) failures: BTreeMap<Failure, Occurrences>,
     /// How many calls were made before the script was first opened.
     pub(crate) script_opened_at: Option<u64>,

@@ -1,6 +1,7 @@
 //! Which arguments of a call name a file, and what the call does with it.
 
 use super::Use::{self, *};
+use crate::policy::Access;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Name {
@@ -27,6 +28,14 @@ fn of_open(flags: u64) -> Use {
     }
 }
 
+fn of_access(mode: u64) -> Use {
+    match mode as i32 {
+        mode if mode & libc::W_OK != 0 => Ask(Access::Write),
+        mode if mode & libc::X_OK != 0 => Ask(Access::Execute),
+        _ => Look,
+    }
+}
+
 pub(super) fn of(syscall: &str, args: &[u64; 6]) -> [Option<Operand>; 2] {
     let path = |index: usize, usage| Some(Operand { name: Name::At(libc::AT_FDCWD, args[index]), usage });
     let at =
@@ -39,9 +48,11 @@ pub(super) fn of(syscall: &str, args: &[u64; 6]) -> [Option<Operand>; 2] {
         "open" => path(0, of_open(args[1])),
         "openat" => at(0, of_open(args[2])),
         "openat2" => at(0, Read),
-        "stat" | "lstat" | "statfs" | "access" | "readlink" | "chdir" | "getxattr" | "lgetxattr"
-        | "listxattr" | "llistxattr" => path(0, Look),
-        "newfstatat" | "statx" | "faccessat" | "faccessat2" | "readlinkat" => at(0, Look),
+        "stat" | "lstat" | "statfs" | "readlink" | "chdir" | "getxattr" | "lgetxattr" | "listxattr"
+        | "llistxattr" => path(0, Look),
+        "newfstatat" | "statx" | "readlinkat" => at(0, Look),
+        "access" => path(0, of_access(args[1])),
+        "faccessat" | "faccessat2" => at(0, of_access(args[2])),
         "inotify_add_watch" => path(1, Read),
         "truncate" | "chmod" | "chown" | "lchown" | "utime" | "utimes" | "setxattr" | "lsetxattr"
         | "removexattr" | "lremovexattr" => path(0, Write),

@@ -9,19 +9,23 @@ use super::tracee::{self, Named, Resolved, Root};
 use super::{Failure, Target, Trace, Use, loaders};
 use crate::plan::Tracing;
 use crate::plan::paths::View;
+use crate::policy::Access;
 use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
-use crate::sys::ptrace::{self, Event};
+use crate::sys::{self, ptrace, ptrace::Event};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::sync_channel;
 use std::thread::JoinHandle;
 
 const MOST_INTERPRETERS: usize = 5;
+/// How many are at work in this process.
+static TRACERS: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) struct Setting {
     pub(crate) tracing: Tracing,
@@ -42,7 +46,12 @@ impl Tracer {
             });
             let _ = sender.send(root.as_ref().map(drop).map_err(|errno| *errno));
             let (trace, pending, alive) = Default::default();
-            State { setting, root: Root(root?), trace, pending, alive }.follow()
+            let state =
+                State { setting, root: Root(root?), trace, pending, alive, cores: crate::workers::cores() };
+            TRACERS.fetch_add(1, Relaxed);
+            let followed = state.follow();
+            TRACERS.fetch_sub(1, Relaxed);
+            followed
         })?;
         attached.recv().map_err(io::Error::other)??;
         Ok(Self(thread))
@@ -67,12 +76,13 @@ struct State {
     trace: Trace,
     pending: HashMap<i32, Pending>,
     alive: HashSet<i32>,
+    cores: usize,
 }
 
 impl State {
     fn follow(mut self) -> nix::Result<Trace> {
         loop {
-            let (thread, event) = match ptrace::next_event() {
+            let (thread, event) = match self.next_event() {
                 Err(Errno::ECHILD) => return Ok(self.trace),
                 Err(Errno::EINTR) => continue,
                 next => next?,
@@ -81,6 +91,18 @@ impl State {
                 // It was killed meanwhile, and its end is the next thing to be heard of it.
                 Ok(()) | Err(Errno::ESRCH) => {}
                 Err(errno) => return Err(errno),
+            }
+        }
+    }
+
+    /// Waking an idle core costs more than most calls do. So while one is spare, the tracer stays awake a little.
+    fn next_event(&self) -> nix::Result<(i32, Event)> {
+        const AWAKE_NS: u64 = 100_000;
+        let has_spare_core = TRACERS.load(Relaxed) + self.alive.len() <= self.cores;
+        let until = sys::now() + if has_spare_core { AWAKE_NS } else { 0 };
+        loop {
+            if let Some(event) = ptrace::next_event(sys::now() >= until)? {
+                return Ok(event);
             }
         }
     }
@@ -174,10 +196,17 @@ impl State {
         self.setting.view.has_link(path)
     }
 
+    fn runs_scratch(&self, path: &Path, usage: Use) -> bool {
+        let is_file = || self.root.open(path, OFlag::O_PATH | OFlag::O_DIRECTORY).is_err();
+        path.starts_with(&self.setting.scratch)
+            && (usage == Use::Execute || (usage == Use::Ask(Access::Execute) && is_file()))
+            && !self.is_hosts(path)
+    }
+
     fn is_news(&self, path: &Resolved, usage: Use) -> bool {
         let is_new_use = match self.is_hosts(&path.real) {
             true => !self.trace.used.contains(&(path.real.clone(), usage)),
-            false => usage == Use::Execute && !self.trace.executes_scratch,
+            false => self.runs_scratch(&path.real, usage) && !self.trace.scratch_uses.contains(&usage),
         };
         is_new_use || path.links.iter().any(|link| self.is_hosts(&link.0) && !self.trace.links.contains(link))
     }
@@ -218,8 +247,9 @@ impl State {
             self.trace.is_truncated = true;
             return;
         }
-        self.trace.executes_scratch |=
-            usage == Use::Execute && real.starts_with(&self.setting.scratch) && !self.is_hosts(&real);
+        if self.runs_scratch(&real, usage) {
+            self.trace.scratch_uses.insert(usage);
+        }
         for (path, usage) in passed.into_iter().map(|folder| (folder, Use::Look)).chain([(real, usage)]) {
             if self.is_hosts(&path) {
                 self.trace.used.insert((path, usage));

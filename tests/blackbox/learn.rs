@@ -18,6 +18,7 @@ crate::cases![
     a_failing_workload_is_learned_from_only_if_asked,
     a_failed_replay_writes_nothing,
     a_need_that_only_a_terminal_shows_is_learned,
+    a_right_that_is_only_asked_about_is_granted_if_the_answer_matters,
     ceilings_follow_the_peak,
     a_base_is_extended_and_its_idle_rules_are_reported,
     a_merge_keeps_the_authors_text,
@@ -210,6 +211,13 @@ fn a_need_that_only_a_terminal_shows_is_learned(f: &Fixture) {
         "{}",
         text(f)
     );
+}
+
+fn a_right_that_is_only_asked_about_is_granted_if_the_answer_matters(f: &Fixture) {
+    for (word, is_granted) in [("", false), ("assert ", true)] {
+        learned(f, &[&f.file("a.py", format!("import os; {word}os.access(__file__, os.X_OK)"))]);
+        assert_eq!(resolved(f)["filesystem"]["execute_scratch"], is_granted);
+    }
 }
 
 fn ceilings_follow_the_peak(f: &Fixture) {
