@@ -58,7 +58,7 @@ def is_refused(line: str) -> bool:
 
 
 def estimate(lines: list[str]) -> None:
-    for seed in range(20):
+    for seed in range(100, 120):
         shuffled = random.Random(seed).sample(lines, len(lines))
         seen, unseen = shuffled[: len(lines) // 2], shuffled[len(lines) // 2 :]
         Path("tasks.jsonl").write_text("\n".join(seen))

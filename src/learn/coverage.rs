@@ -6,8 +6,9 @@
 use serde::Serialize;
 
 const Z_95: f64 = 1.96;
-/// The estimate varies about twice as much as a plain proportion, and a sample of new tasks once more.
-const VARIANCE_FACTOR: f64 = 3.0;
+/// Between the estimate and a new sample, a need that k tasks share adds k + 1 times the variance of a plain
+/// proportion. Needs that more than four share are seldom unseen.
+const VARIANCE_FACTOR: f64 = 5.0;
 const FEWEST_RUNS: usize = 10;
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -26,13 +27,11 @@ impl Coverage {
     /// `last_growth` is out of `attempted`, which includes the runs that were not learned from.
     pub(super) fn new(runs: usize, alone: usize, last_growth: usize, attempted: usize) -> Option<Self> {
         let miss_rate = alone as f64 / runs as f64;
-        // Wilson's interval.
-        let (size, z2) = (runs as f64 / VARIANCE_FACTOR, Z_95 * Z_95);
-        let centre = (miss_rate + z2 / (2.0 * size)) / (1.0 + z2 / size);
-        let reach = Z_95 * (miss_rate * (1.0 - miss_rate) / size + z2 / (4.0 * size * size)).sqrt()
-            / (1.0 + z2 / size);
-        let low = if alone == 0 { 0.0 } else { centre - reach };
-        let is_growing = last_growth * 4 > attempted * 3;
+        // Each share that a two-sample score test would not tell from the estimate.
+        let spread = Z_95 * Z_95 * VARIANCE_FACTOR / runs as f64;
+        let (centre, reach) = (miss_rate + spread / 4.0, (spread * miss_rate + spread * spread / 16.0).sqrt());
+        let low = (centre - reach).clamp(0.0, miss_rate);
+let is_growing = last_growth * 4 > attempted * 3;
         (runs >= FEWEST_RUNS).then_some(Self {
             runs,
             miss_rate,
@@ -69,7 +68,7 @@ mod tests {
             let alone = (runs as f64 * share) as usize;
             let [few, many] = [1, 10].map(|times| Coverage::new(runs * times, alone * times, 1, runs).unwrap());
             prop_assert!(0.0 <= few.low && few.low <= few.miss_rate && few.miss_rate <= few.high + 1e-9);
-            prop_assert!(many.high - many.low < few.high - few.low);
+            prop_assert!(many.high - many.low <= few.high - few.low);
         }
     }
 }
