@@ -21,6 +21,16 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Set if nothing has run, and a plan that does without this may work.
+    pub(crate) lack: Option<Lack>,
+}
+
+/// What a host shows that it refuses only when it is tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lack {
+    Namespaces,
+    /// A seccomp listener, of which a process can have only one.
+    Listener,
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -28,7 +38,11 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { kind, message }
+        Self { kind, message, lack: None }
+    }
+
+    pub(crate) fn showing(self, lack: Option<Lack>) -> Self {
+        Self { lack, ..self }
     }
 
     pub(crate) fn input(message: impl Into<String>) -> Self {

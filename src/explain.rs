@@ -20,8 +20,7 @@ pub(crate) fn refusals(plan: &Plan, steps: &[Observed], has_failed: bool) -> Vec
         let started = step.trace.script_opened_at.unwrap_or(0);
         for (failure, seen) in step.trace.failures.iter().filter(|(_, seen)| seen.latest >= started) {
             let is = |kind: fn(&Path) -> bool| matches!(&failure.target, Target::Path(path, _) if kind(path));
-            let denial =
-                refusal(plan, failure, step.is_compile).map(|denial| Denial { count: seen.count, ..denial });
+            let denial = refusal(plan, failure, step).map(|denial| Denial { count: seen.count, ..denial });
             let list = match () {
                 () if is(routine::is_optional) => continue,
                 () if !is(routine::is_usual) => &mut telling,
@@ -56,7 +55,7 @@ fn quiet_calls<'a>(plan: &'a Plan, steps: &'a [Observed]) -> impl Iterator<Item 
         .filter_map(|shape| Some(crate::report::denials::refused_call(&plan.policy.syscalls, &shape.call()?)))
 }
 
-fn refusal(plan: &Plan, failure: &Failure, is_compile: bool) -> Option<Denial> {
+fn refusal(plan: &Plan, failure: &Failure, step: &Observed) -> Option<Denial> {
     let (syscall, errno) = (failure.syscall, failure.errno());
     let denial = |kind: &str, name: String, cause: &str, fix: String| Denial {
         kind: kind.to_owned(),
@@ -67,7 +66,7 @@ fn refusal(plan: &Plan, failure: &Failure, is_compile: bool) -> Option<Denial> {
     };
     if let Some(limit) = ceiling_behind(failure) {
         let key = limit.key();
-        let fix = if is_compile {
+        let fix = if step.is_compile {
             format!("raise compile.limits.{key}")
         } else {
             format!("raise it with {} or limits.{key}", limit.flag())
@@ -86,7 +85,7 @@ fn refusal(plan: &Plan, failure: &Failure, is_compile: bool) -> Option<Denial> {
             ))
         }
         Target::Path(path, usage) => {
-            let (cause, fix) = path_refusal(plan, path, *usage, errno)?;
+            let (cause, fix) = path_refusal(plan, &step.scratch, path, *usage, errno)?;
             Some(denial("path", path.to_string_lossy().into_owned(), cause, fix))
         }
         _ => None,
@@ -106,7 +105,13 @@ fn ceiling_behind(failure: &Failure) -> Option<Limit> {
     })
 }
 
-fn path_refusal(plan: &Plan, path: &Path, usage: Use, errno: Errno) -> Option<(&'static str, String)> {
+fn path_refusal(
+    plan: &Plan,
+    scratch: &Path,
+    path: &Path,
+    usage: Use,
+    errno: Errno,
+) -> Option<(&'static str, String)> {
     let usage = match usage {
         Use::Ask(Access::Execute) if errno == EACCES => Use::Execute,
         Use::Ask(Access::Write) if errno == EROFS => Use::Write,
@@ -130,7 +135,7 @@ fn path_refusal(plan: &Plan, path: &Path, usage: Use, errno: Errno) -> Option<(&
         };
         return (is_refusal && !visible.allows(access)).then(|| (cause, to_grant(needed)));
     }
-    if let Ok(name) = path.strip_prefix(SCRATCH) {
+    if let Ok(name) = path.strip_prefix(scratch) {
         if is_refusal && usage == Use::Execute && !plan.policy.execute_scratch {
             return Some((
                 "the scratch folder is not executable",
@@ -148,16 +153,22 @@ fn path_refusal(plan: &Plan, path: &Path, usage: Use, errno: Errno) -> Option<(&
         }
     }
     let is_private = path.starts_with("/proc") || path.starts_with("/dev/shm");
-    if is_private
-        || !(errno == ENOENT || (is_refusal && access == Access::Write && !path.starts_with(SCRATCH)))
-    {
+    // Without a private root, what is not granted is there, and refused.
+    let is_hidden = match plan.root {
+        Some(_) => errno == ENOENT || (is_refusal && access == Access::Write && !path.starts_with(scratch)),
+        None => is_refusal && !path.starts_with(scratch),
+    };
+    if is_private || !is_hidden {
         return None;
     }
     // Only what would have worked outside is the sandbox's doing.
     let needed = if usage == Use::Entry && !path.is_file() { path.parent()? } else { path };
     let real = follow(needed).ok()?.real;
     match real.to_str() {
-        Some(SCRATCH) => None,
+        Some(SCRATCH) => plan
+            .root
+            .is_none()
+            .then(|| ("a confined run has no /tmp", "write to $TMPDIR, the scratch folder".to_owned())),
         Some("/" | "/dev") => Some((
             "the root is read-only",
             "write to the scratch folder, or to a path under filesystem.write".to_owned(),

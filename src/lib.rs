@@ -21,6 +21,7 @@ compile_error!("qharden runs on Linux, on x86-64 and aarch64");
 mod child;
 #[doc(hidden)]
 pub mod cli;
+mod doctor;
 mod error;
 mod explain;
 mod host;

@@ -12,6 +12,7 @@ pub(crate) const SLOTS: usize = 6;
 /// The slot that counts the rounds of all [`Op::Repeat`]s.
 pub(crate) const ROUND: u8 = 5;
 pub(crate) const MOST_DRY_CALLS: usize = 8192;
+pub(crate) const RECORD_BYTES: usize = 16 + 2 * MOST_DRY_CALLS;
 /// What a dry call returns if the policy's filter has no errno of its own for it.
 pub(crate) const DRY_PASSED: i32 = 4000;
 /// What the supervisor answers to a dry call.
@@ -134,6 +135,15 @@ pub(crate) struct Probe {
     pub(crate) dry: Option<DryPass>,
 }
 
+impl Probe {
+    pub(crate) fn new(ops: Vec<Op>) -> nix::Result<Self> {
+        use nix::sys::memfd::{MFdFlags, memfd_create};
+        let record = crate::sys::fd::above_stdio(memfd_create(c"probe", MFdFlags::MFD_CLOEXEC)?)?;
+        nix::unistd::ftruncate(&record, RECORD_BYTES as i64)?;
+        Ok(Self { ops, record: Arc::new(record), as_compiler: false, dry: None })
+    }
+}
+
 /// How far a probe got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Progress {
@@ -154,6 +164,13 @@ pub(crate) enum Progress {
 
 impl Progress {
     const NO_CALL: u64 = u32::MAX as u64;
+
+    pub(crate) fn refused_call(self) -> Option<u32> {
+        match self {
+            Progress::Refused { call, .. } | Progress::SetupRefused { call, .. } => call,
+            _ => None,
+        }
+    }
 
     /// One word, so that the first failure among several processes can be stored atomically.
     pub(crate) fn pack(self) -> u64 {

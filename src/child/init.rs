@@ -7,7 +7,7 @@ use crate::plan::invocation::Command;
 use crate::plan::layers::Layer;
 use crate::plan::{HOST_NAME, INNER_USER};
 use crate::sys::process::{self, Ending, Stack};
-use crate::sys::{self, syscall};
+use crate::sys::{self, identity, syscall};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -87,11 +87,12 @@ pub(super) fn close_all_but(kept: &[RawFd]) -> nix::Result<()> {
 
 fn change_user(Setup { plan, .. }: &Setup) -> nix::Result<()> {
     if plan.host.is_root {
-        process::drop_supplementary_groups()?;
+        identity::drop_supplementary_groups()?;
     }
     match plan.has(CloneFlags::CLONE_NEWUSER) {
-        true => process::become_user(INNER_USER)?,
-        false => process::become_user(plan.outer_user)?,
+        true => identity::become_user(INNER_USER)?,
+        false if plan.passes_modes() => identity::become_user_past_modes(plan.outer_user)?,
+        false => identity::become_user(plan.outer_user)?,
     }
     // Init is a copy of the caller, environment and all. This closes its memory to the program.
     prctl::set_dumpable(false)

@@ -23,7 +23,7 @@ numbered! {
     /// The part of the set-up that failed.
     Stage {
         Descriptors, Session, Identity, OpenGrant, UseGrant, Root, Entry, Proc, Network, HostName,
-        Scratch, Script, SizeScratch, Fork, Supervise, Limits, Privileges, Landlock, Seccomp, Exec,
+        Scratch, Script, SizeScratch, Fork, Supervise, Limits, Privileges, Landlock, Listener, Seccomp, Cgroup, Exec,
     }
 }
 

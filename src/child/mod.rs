@@ -47,6 +47,8 @@ pub(crate) struct Setup<'a> {
     pub(crate) supervisor: BorrowedFd<'a>,
     pub(crate) stdio: [BorrowedFd<'a>; 3],
     pub(crate) ruleset: Option<BorrowedFd<'a>>,
+    /// The `cgroup.procs` of the program's cgroup, and of the compiler's.
+    pub(crate) cgroups: [Option<BorrowedFd<'a>>; 2],
     /// In a traced run, a pipe that gives each payload a byte once its tracer is attached.
     pub(crate) gate: Option<BorrowedFd<'a>>,
 }
@@ -73,7 +75,8 @@ pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result
         .into_iter()
         .chain(setup.stdio)
         .chain(setup.ruleset)
-        .chain(setup.gate);
+        .chain(setup.gate)
+        .chain(setup.cgroups.into_iter().flatten());
     let records = setup.invocation.commands.iter().filter_map(|command| Some(command.probe?.record.as_fd()));
     let kept = kept.chain(records).chain(trees.iter().flatten().map(AsFd::as_fd));
     let mut prepared = Prepared {
@@ -111,7 +114,7 @@ pub(crate) fn spawn_bystander(
         let mut kept = [parent.as_raw_fd(), ready.as_raw_fd()];
         kept.sort_unstable();
         init::close_all_but(&kept)?;
-        ids.map(sys::process::become_user).transpose()?;
+        ids.map(sys::identity::become_user).transpose()?;
         nix::sys::prctl::set_dumpable(true)?;
         nix::unistd::write(ready, b".")?;
         poll(&mut [PollFd::new(parent, PollFlags::POLLIN)], 60_000u16)

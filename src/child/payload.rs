@@ -7,11 +7,13 @@ use crate::plan::invocation::Command;
 use crate::plan::layers::Layer;
 use crate::plan::{Plan, Step};
 use crate::probe::Probe;
-use crate::sys::{self, process, syscall};
+use crate::sys::{self, identity, process, syscall};
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::sys::prctl;
 use nix::sys::resource::setrlimit;
 use nix::sys::signal::SigSet;
+use nix::sys::stat::Mode;
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 use std::convert::Infallible;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -59,6 +61,9 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
     let keeps = |layer: Layer| plan.lifted.keeps(layer);
     // Out of init's process group, so that the program's `kill(0)` reaches only its own.
     setpgid(Pid::from_raw(0), Pid::from_raw(0)).during(Stage::Session)?;
+    if let Some(members) = setup.cgroups[usize::from(step.is_compile)] {
+        nix::unistd::write(members, b"0").during(Stage::Cgroup)?;
+    }
     connect_stdio(setup, step).during(Stage::Descriptors)?;
     for limit in &step.backstops.rlimits {
         setrlimit(limit.resource, limit.soft, limit.hard).during(Stage::Limits)?;
@@ -66,11 +71,14 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
     // Huge pages would make memory use depend on the host, and grow faster than it can be watched.
     prctl::set_thp_disable(true).during(Stage::Limits)?;
 
-    if step.filter.is_some() && ["keyctl", "add_key", "request_key"].iter().any(|call| plan.may_call(call)) {
-        process::leave_session_keyring().during(Stage::Privileges)?;
+    if plan.root.is_some()
+        && step.filter.is_some()
+        && ["keyctl", "add_key", "request_key"].iter().any(|call| plan.may_call(call))
+    {
+        identity::leave_session_keyring().during(Stage::Privileges)?;
     }
-    if keeps(Layer::Capabilities) {
-        process::drop_capabilities().during(Stage::Privileges)?;
+    if keeps(Layer::Capabilities) && !plan.passes_modes() {
+        identity::drop_capabilities().during(Stage::Privileges)?;
     }
     if keeps(Layer::NoNewPrivileges) {
         prctl::set_no_new_privs().during(Stage::Privileges)?;
@@ -81,6 +89,13 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
         nix::unistd::read(gate, &mut [0]).during(Stage::Supervise)?;
     }
     if let Some(ruleset) = setup.ruleset {
+        if let Some(confinement) = &plan.confinement {
+            // A rule names an inode, so only this first process gets its folder of /proc.
+            let own = open(c"/proc/self", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())
+                .during(Stage::Landlock)?;
+            sys::landlock::allow_beneath(ruleset, own.as_fd(), confinement.proc_rights)
+                .during(Stage::Landlock)?;
+        }
         sys::landlock::restrict_self(ruleset).during(Stage::Landlock)?;
     }
     // The control socket, and the listener after it, close on exec.
@@ -91,10 +106,18 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
 
     // From here on, only calls that carry the launcher's key are sure to be allowed.
     if let Some(filter) = &command.dry_filter {
-        sys::seccomp::install_without_listener(filter).during(Stage::Seccomp)?;
+        sys::seccomp::install(filter, false, [0; 2]).during(Stage::Seccomp)?;
     }
-    let listener = step.filter.as_ref().map(|filter| sys::seccomp::install(filter, plan.key.0));
-    let listener = listener.transpose().during(Stage::Seccomp)?.map(std::mem::ManuallyDrop::new);
+    let install = |filter| sys::seccomp::install(filter, plan.has_listener, plan.key.0);
+    let stage = if plan.has_listener { Stage::Listener } else { Stage::Seccomp };
+    let listener = step
+        .filter
+        .as_deref()
+        .map(install)
+        .transpose()
+        .during(stage)?
+        .flatten()
+        .map(std::mem::ManuallyDrop::new);
     if let Some(listener) = &listener {
         setup.tell(Message::Here(Handle::Listener), Some(listener.as_fd())).during(Stage::Seccomp)?;
     }

@@ -20,6 +20,8 @@ pub(crate) struct Record {
     answers: [AtomicU16; MOST_DRY_CALLS],
 }
 
+const _: () = assert!(size_of::<Record>() == crate::probe::RECORD_BYTES);
+
 impl Record {
     pub(crate) const ANSWERS_AT: usize = std::mem::offset_of!(Record, answers);
 

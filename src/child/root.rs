@@ -72,7 +72,10 @@ fn stay_on_host(setup: &Setup) -> Result<Scratch, Failure> {
     }
     let path = setup.host_scratch.ok_or(Errno::EINVAL).during(Stage::Scratch)?;
     mkdirat(AT_FDCWD, path, Mode::S_IRWXU).during(Stage::Scratch)?;
-    Ok(Scratch { folder: fd::pin(AT_FDCWD, path).during(Stage::Scratch)?, shared_memory: None })
+    let folder = fd::pin(AT_FDCWD, path).during(Stage::Scratch)?;
+    let rights = setup.plan.confinement.as_ref().map_or(0, |confinement| confinement.scratch_rights);
+    allow(setup, folder.as_fd(), rights).during(Stage::Landlock)?;
+    Ok(Scratch { folder, shared_memory: None })
 }
 
 fn enter_private_root(setup: &Setup, root: &Root, trees: &mut [Option<OwnedFd>]) -> Result<Scratch, Failure> {

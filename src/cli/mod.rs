@@ -1,6 +1,7 @@
 //! The command line: arguments, rendering and exit codes. No other module prints.
 
 mod destination;
+mod doctor;
 mod interrupt;
 mod learn;
 mod options;
@@ -32,6 +33,8 @@ enum Command {
     Verify(Box<verify::Args>),
     /// Write a minimal profile from runs of code that you trust
     Learn(Box<learn::Args>),
+    /// Say what this host offers, what is weaker here, and how to fix that
+    Doctor(doctor::Args),
     /// List, show and check profiles
     #[command(subcommand)]
     Profile(profile::Command),
@@ -60,12 +63,24 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::main(args, &words),
         Command::Verify(args) => verify::main(args),
         Command::Learn(args) => learn::main(args, &words),
+        Command::Doctor(args) => doctor::main(args),
         Command::Profile(command) => profile::main(command),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         say(&error);
         own_error
     }))
+}
+
+/// What a person is told when the host has made the plan weaker than was asked for.
+fn fallback_notice(plan: &crate::plan::Plan) -> Option<String> {
+    let lost: Vec<&str> = plan.weaker.iter().filter_map(|gap| Some(gap.split_once(':')?.0)).collect();
+    let cause = match plan.fallback() {
+        Some(_) => "this host refuses namespaces, so the posture is `confined`",
+        None if plan.posture.contains() && !plan.has_listener => "this is inside another sandbox",
+        None => return None,
+    };
+    Some(format!("{cause} (weaker: {}); see `qharden doctor`", lost.join(", ")))
 }
 
 /// One line of qharden's own on stderr.

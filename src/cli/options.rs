@@ -1,7 +1,7 @@
 //! The options that every command which runs something shares.
 
 use crate::error::{Error, Result};
-use crate::policy::limits::Limit;
+use crate::policy::limits::{Limit, parse_cpus};
 use crate::policy::{Access, Policy, Posture};
 use crate::text::quoted;
 use std::ffi::{OsStr, OsString};
@@ -22,9 +22,15 @@ pub(super) struct Overrides {
     /// Use this interpreter (of a venv, pyenv, conda or nvm) and show its installation read-only
     #[arg(long, value_name = "PATH")]
     interpreter: Option<PathBuf>,
-    /// hardened (the default); or, only to compare, namespaced or bounded
+    /// Demand hardened or confined; or, only to compare, namespaced or bounded [default: the strongest here]
     #[arg(long, value_name = "NAME")]
     posture: Option<String>,
+    /// Run although this host cannot keep this promise of the profile
+    #[arg(long, value_name = "PROMISE", value_delimiter = ',')]
+    waive: Vec<String>,
+    /// Create each run's cgroup below this one [default: $QHARDEN_CGROUP, or your own if it is delegated]
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
 
     /// Time on the clock, such as 30s
     #[arg(long, value_name = "TIME", help_heading = "Limits")]
@@ -50,6 +56,9 @@ pub(super) struct Overrides {
     /// Bytes on stdout and stderr together
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     output: Option<String>,
+    /// A share of the processors, such as 0.5; needs a cgroup
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    cpus: Option<String>,
 }
 
 impl Overrides {
@@ -68,6 +77,14 @@ impl Overrides {
         }
         if let Some(posture) = &self.posture {
             policy.set_posture(posture.parse::<Posture>()?);
+        }
+        for promise in &self.waive {
+            policy.waive(promise)?;
+        }
+        policy.cgroup = self.cgroup.clone().or_else(named_cgroup);
+        if let Some(text) = &self.cpus {
+            policy.milli_cpus =
+                Some(parse_cpus(text).map_err(|cause| Error::input(format!("--cpus: {cause}")))?);
         }
         for (limit, text) in self.limits() {
             if let Some(text) = text {
@@ -100,6 +117,10 @@ impl Overrides {
             (Limit::Output, &self.output),
         ]
     }
+}
+
+pub(super) fn named_cgroup() -> Option<PathBuf> {
+    std::env::var_os("QHARDEN_CGROUP").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 fn variable(setting: &OsStr) -> Result<(&OsStr, OsString)> {

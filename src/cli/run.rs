@@ -82,10 +82,10 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
     let chosen = || Policy::load(program::profile_for(&job, args.overrides.names_interpreter())?);
     let policy = loaded.insert(named.map_or_else(chosen, Ok)?);
     args.overrides.apply(policy)?;
-    if policy.posture != Posture::Hardened
+    if let Some(posture) = policy.posture.filter(|posture| !posture.contains())
         && policy.grants.iter().any(|(grant, origin)| origin.is_none() && grant.access == Access::Read)
     {
-        say(format!("--ro protects nothing in the {} posture", policy.posture.name()));
+        say(format!("--ro protects nothing in the {} posture", posture.name()));
     }
 
     let prepare = |policy: &Policy| {
@@ -103,21 +103,22 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
 /// At most one line about the run, and one about what it was not protected by.
 fn tell(outcome: &Outcome, sandbox: &Sandbox, job: &Job) {
     let (plan, report) = (sandbox.plan(), &outcome.report);
-    let is_hardened = plan.policy.posture == Posture::Hardened;
+    let is_hardened = plan.posture.contains();
     let is_hidden = |path: &&Path| path.exists() && (path.is_relative() || !plan.view.shows(path));
     let is_private = |path: &Path| ["/dev", "/proc"].iter().any(|folder| path.starts_with(folder));
     let mut files = job.args.iter().map(Path::new).filter(|path| path.is_file() && !is_private(path));
     let hint = files.find(is_hidden).filter(|_| report.status == Status::Failed && is_hardened).map(|path| {
         format!("the program cannot see {}; grant it with --ro and pass its absolute path", quoted(path))
     });
-    // An explicit posture is the user's own choice; a gap in the hardened one is news.
-    let weaker = (is_hardened && report.status != Status::Ok && !plan.weaker.is_empty())
+    // An explicit posture is the user's own choice; a gap in the hardened one is news when something fails.
+    let gaps = (plan.posture == Posture::Hardened && report.status != Status::Ok && !plan.weaker.is_empty())
         .then(|| format!("weaker on this host: {}", plan.weaker.join("; ")));
+    let weaker = super::fallback_notice(plan).or(gaps);
     let is_misplaced =
         report.limit.as_ref().is_some_and(|breach| job.args.iter().any(|arg| *arg == *breach.name.flag()));
     let misplaced = if is_misplaced { " (options go before the script)" } else { "" };
     let message = report.message.as_ref().map(|message| format!("{message}{misplaced}"));
-    let lines: Vec<String> = message.or(hint).into_iter().chain(weaker).chain(explanation(report)).collect();
+    let lines: Vec<String> = weaker.into_iter().chain(message.or(hint)).chain(explanation(report)).collect();
     if outcome.stderr_ends_mid_line && !lines.is_empty() {
         super::print_to_stderr("\n");
     }

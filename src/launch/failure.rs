@@ -1,7 +1,7 @@
 //! Turns a stage and an errno from the sandbox's set-up into a sentence.
 
 use crate::child::message::{Failure, Stage};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Lack};
 use crate::plan::invocation::Command;
 use crate::plan::{Plan, paths};
 use crate::text::quoted;
@@ -17,9 +17,20 @@ fn path_of(text: &CStr) -> &Path {
     Path::new(OsStr::from_bytes(text.to_bytes()))
 }
 
-pub(super) fn of_clone(errno: Errno) -> Error {
+/// A quota that is only used up for the moment must not weaken every later run.
+fn is_switched_off() -> bool {
+    let quota = |kind| std::fs::read_to_string(format!("/proc/sys/user/max_{kind}_namespaces"));
+    ["user", "pid", "mnt", "net", "ipc", "uts", "cgroup"]
+        .into_iter()
+        .any(|kind| quota(kind).is_ok_and(|quota| quota.trim() == "0"))
+}
+
+pub(super) fn of_clone(errno: Errno, plan: &Plan) -> Error {
     let cause = match errno {
-        Errno::EPERM | Errno::EACCES => NO_NAMESPACES,
+        _ if plan.namespaces.is_empty() => {
+            return Error::host(format!("cannot start the sandbox: {}", errno.desc()));
+        }
+        Errno::EPERM | Errno::EACCES | Errno::ENOSYS => NO_NAMESPACES,
         Errno::ENOSPC | Errno::EUSERS => "a limit under /proc/sys/user is 0 or used up",
         Errno::EINVAL => {
             "this kernel lacks one of the user, PID, mount, network, IPC, UTS and cgroup namespaces"
@@ -27,11 +38,14 @@ pub(super) fn of_clone(errno: Errno) -> Error {
         _ => return Error::host(format!("cannot start the sandbox: {}", errno.desc())),
     };
     Error::host(format!("cannot create the sandbox's namespaces ({}): {cause}", errno.desc()))
+        .showing((errno != Errno::ENOSPC || is_switched_off()).then_some(Lack::Namespaces))
 }
 
 pub(super) fn of_id_maps(cause: std::io::Error) -> Error {
+    let lack = matches!(cause.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::EROFS))
+        .then_some(Lack::Namespaces);
     let cause = crate::error::describe(cause);
-    Error::host(format!("cannot map a user into the user namespace ({cause}): {NO_NAMESPACES}"))
+    Error::host(format!("cannot map a user into the user namespace ({cause}): {NO_NAMESPACES}")).showing(lack)
 }
 
 pub(super) fn of_tracer(cause: std::io::Error) -> Error {
@@ -71,13 +85,17 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         Stage::Limits => "set the resource limits",
         Stage::Privileges => "drop privileges",
         Stage::Landlock => "apply Landlock",
-        Stage::Seccomp => "install the seccomp filter",
+        Stage::Listener | Stage::Seccomp => "install the seccomp filter",
+        Stage::Cgroup => "enter the run's cgroup",
     };
     let hint = match (stage, errno) {
         (Stage::Proc, Errno::EPERM) => {
             "; the kernel refuses while part of the host's /proc is masked, as in a container"
         }
-        (Stage::Seccomp, Errno::EBUSY) => "; qharden is inside another sandbox that has a seccomp listener",
+        (Stage::Identity, Errno::EPERM) if plan.host.is_root && plan.namespaces.is_empty() => {
+            "; root needs CAP_SETUID, CAP_SETGID and, for its own files, CAP_SETPCAP and CAP_DAC_OVERRIDE"
+        }
+        (Stage::Listener, Errno::EBUSY) => "; qharden is inside another sandbox that has a seccomp listener",
         (Stage::Seccomp, Errno::EINVAL | Errno::ENOSYS) => "; this kernel lacks seccomp filters",
         (Stage::Network, Errno::ENOSPC) => "; user.max_net_namespaces is 0 or used up",
         (Stage::Script, Errno::EEXIST) => "; a grant under /tmp has the same name",
@@ -86,7 +104,23 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         }
         _ => "",
     };
-    Error::host(format!("cannot {doing}: {}{hint}", errno.desc()))
+    Error::host(format!("cannot {doing}: {}{hint}", errno.desc())).showing(lack_behind(stage, errno, plan))
+}
+
+/// Only what the host decides counts: no state of a granted path may talk qharden into a weaker posture.
+fn lack_behind(stage: Stage, errno: Errno, plan: &Plan) -> Option<Lack> {
+    use Errno::*;
+    match (stage, errno) {
+        (Stage::Listener, EBUSY | EPERM | EACCES | EINVAL) => Some(Lack::Listener),
+        _ if plan.namespaces.is_empty() => None,
+        (
+            Stage::Identity | Stage::HostName | Stage::Network | Stage::Root | Stage::Proc,
+            EPERM | EACCES | ENOSYS,
+        )
+        | (Stage::OpenGrant | Stage::Entry | Stage::SizeScratch, EPERM | ENOSYS) => Some(Lack::Namespaces),
+        (Stage::Network, ENOSPC) if is_switched_off() => Some(Lack::Namespaces),
+        _ => None,
+    }
 }
 
 fn of_exec(errno: Errno, index: usize, plan: &Plan, command: &Command) -> Error {
@@ -96,10 +130,10 @@ fn of_exec(errno: Errno, index: usize, plan: &Plan, command: &Command) -> Error 
         let route = paths::follow(path).ok().filter(|_| path.is_absolute())?;
         Some(plan.view.covering(&route.real).map(|(_, visible)| visible.executable))
     };
-    let is_hardened = plan.root.is_some();
+    let is_hardened = plan.posture.contains();
     let cause = match (errno, grant_for(tried)) {
         (Errno::ENOENT, _) if command.candidates.len() > 1 => "it is not on the sandbox's PATH",
-        (Errno::ENOENT, Some(None)) if is_hardened => {
+        (Errno::ENOENT | Errno::EACCES, Some(None)) if is_hardened => {
             "the profile does not show it; add it to filesystem.execute"
         }
         (Errno::ENOENT, Some(_)) => "its loader or #! interpreter is missing; add that to filesystem.execute",

@@ -1,5 +1,7 @@
 //! The one launcher: starts a sandbox for a job, supervises each step, and reports.
 
+mod broker;
+mod cgroup;
 mod failure;
 mod input;
 mod notify;
@@ -10,20 +12,22 @@ mod supervise;
 mod terminal;
 mod watch;
 
-use crate::error::{Context, Result};
-use crate::host::Host;
+use crate::error::{Context, Error, Result};
+use crate::host::{self, Host};
 use crate::job::Job;
 use crate::plan::layers::Lifted;
 use crate::plan::{Plan, Tracing};
 use crate::policy::Policy;
-use crate::policy::limits::Limits;
+use crate::policy::limits::{Limit, Limits};
 use crate::report::{Enforced, Evidence, ProfileId, Report};
 use crate::sys::process::ShortSlices;
 use crate::trace::Trace;
+use cgroup::Cgroup;
 use input::Stdin;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use output::Output;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
 use supervise::Supervisor;
 use watch::{Given, Handles};
 
@@ -32,6 +36,8 @@ use watch::{Given, Handles};
 #[derive(Clone)]
 pub struct Sandbox {
     plan: Plan,
+    /// For a host that has since turned out to lack namespaces, a listener, or both.
+    fallbacks: Box<[OnceLock<Result<Plan>>; 3]>,
 }
 
 impl std::fmt::Debug for Sandbox {
@@ -70,6 +76,7 @@ impl Outcome {
 #[derive(Clone, Debug)]
 pub(crate) struct Observed {
     pub(crate) is_compile: bool,
+    pub(crate) scratch: std::path::PathBuf,
     pub(crate) peaks: Limits,
     pub(crate) trace: Trace,
 }
@@ -81,11 +88,15 @@ impl Sandbox {
     }
 
     pub(crate) fn without(policy: &Policy, lifted: Lifted) -> Result<Self> {
-        Ok(Self { plan: Plan::new(policy, Host::detect()?, lifted, None)? })
+        Self::planned(policy, lifted, None)
     }
 
     pub(crate) fn traced(policy: &Policy, tracing: Tracing) -> Result<Self> {
-        Ok(Self { plan: Plan::new(policy, Host::detect()?, Lifted::default(), Some(tracing))? })
+        Self::planned(policy, Lifted::default(), Some(tracing))
+    }
+
+    fn planned(policy: &Policy, lifted: Lifted, tracing: Option<Tracing>) -> Result<Self> {
+        Ok(Self { plan: Plan::new(policy, Host::detect()?, lifted, tracing)?, fallbacks: Box::default() })
     }
 
     /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
@@ -93,18 +104,58 @@ impl Sandbox {
         self.run_until(job, None)
     }
 
+    /// The plan for all that is known of the host by now.
+    fn current(&self) -> Result<&Plan> {
+        let (lacks, first) = (host::known_lacks(), &self.plan);
+        if lacks == first.host.lacks {
+            return Ok(first);
+        }
+        let slot = usize::from(lacks[0].is_some()) + 2 * usize::from(lacks[1].is_some()) - 1;
+        let replan = || {
+            Plan::new(
+                &first.policy,
+                Host { lacks, ..first.host.clone() },
+                first.lifted.clone(),
+                first.tracing.clone(),
+            )
+        };
+        self.fallbacks[slot].get_or_init(replan).as_ref().map_err(Error::clone)
+    }
+
+    /// Before the first run, the host may still turn out to need another.
     pub(crate) fn plan(&self) -> &Plan {
-        &self.plan
+        self.current().unwrap_or(&self.plan)
+    }
+
+    /// Finds out what the host allows, by a run that does nothing.
+    pub(crate) fn settled(self) -> Result<Self> {
+        let probe = crate::probe::Probe::new(Vec::new()).cannot("create a probe's record")?;
+        self.run(&Job::new(crate::job::Program::Probe(probe))).map(|_| self)
     }
 
     /// Like [`Sandbox::run`], but ends the run early once `interrupt` is readable.
     pub(crate) fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
-        let plan = &self.plan;
+        let mut stdin = Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?;
+        loop {
+            let plan = self.current()?;
+            match Self::launch(plan, job, &mut stdin, interrupt) {
+                Err(error) => match error.lack.filter(|lack| plan.can_do_without(*lack)) {
+                    Some(lack) => host::remember(lack, &error),
+                    None => return Err(error),
+                },
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn launch(plan: &Plan, job: &Job, stdin: &mut Stdin, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
         let invocation = plan.invocation(job)?;
-        let stdin = Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?;
         let (output, [stdout, stderr]) =
             Output::new(job.streams_output, job.is_disturbed).cannot("create the output pipes")?;
-        let sandbox = spawn::spawn(plan, &invocation, [stdin.program_end(), stdout.as_fd(), stderr.as_fd()])?;
+        let cgroups = Cgroup::for_steps(plan, &invocation)?;
+        let stdio = [stdin.program_end(), stdout.as_fd(), stderr.as_fd()];
+        let members = cgroups.each_ref().map(|cgroup| cgroup.as_deref().map(Cgroup::members));
+        let sandbox = spawn::spawn(plan, &invocation, stdio, members)?;
         drop((stdout, stderr));
 
         let placed =
@@ -117,6 +168,7 @@ impl Sandbox {
             output,
             interrupt,
             handles: Handles::default(),
+            cgroups: &cgroups,
             largest_resident: 0,
             script: invocation.script,
             is_disturbed: job.is_disturbed,
@@ -141,19 +193,35 @@ impl Sandbox {
         let output::Collected { captured: [stdout, stderr], stderr_ends_mid_line } =
             supervised.and(collected)?;
 
-        let enforced = Enforced {
-            posture: plan.policy.posture,
-            landlock_abi: plan.landlock_abi,
-            weaker: plan.weaker.clone(),
-        };
         let profile = ProfileId { name: plan.policy.name.clone(), sha256: plan.sha256().to_owned() };
         let (last, earlier) = steps.split_last().expect("every job has a step");
         Ok(Outcome {
-            report: Report::new(earlier, last, enforced, profile),
+            report: Report::new(earlier, last, enforced(plan), profile),
             stdout,
             stderr,
             stderr_ends_mid_line,
             observed: supervisor.observed,
         })
+    }
+}
+
+pub(crate) fn enforced(plan: &Plan) -> Enforced {
+    let by = |key: &str, is_cgroups: bool| {
+        (key.to_owned(), if is_cgroups { "cgroup" } else { "supervisor" }.to_owned())
+    };
+    let is_counted =
+        |limit| plan.cgroup.is_some() && matches!(limit, Limit::Memory | Limit::Processes | Limit::CpuTime);
+    let share = plan
+        .policy
+        .milli_cpus
+        .and(plan.cgroup.as_ref())
+        .filter(|parent| parent.has_cpu)
+        .map(|_| by("cpus", true));
+    Enforced {
+        posture: plan.posture,
+        landlock_abi: plan.landlock_abi,
+        weaker: plan.weaker.clone(),
+        fallback: plan.fallback().map(str::to_owned),
+        limits: Limit::ALL.map(|limit| by(limit.key(), is_counted(limit))).into_iter().chain(share).collect(),
     }
 }

@@ -1,6 +1,8 @@
 //! Answers the calls that the filter hands to the supervisor: refusals, and guarded calls.
 
+use super::broker::{Broker, Request, as_program};
 use super::watch::{Handles, Watch};
+use crate::plan::invocation::Command;
 use crate::plan::{Plan, Step, Tracing};
 use crate::policy::limits::Limit;
 use crate::policy::syscalls::{Call, Verdict};
@@ -9,15 +11,16 @@ use crate::probe::DRY_HANDED_OVER;
 use crate::report::Stop;
 use crate::report::denials::{self, Denials};
 use crate::seccomp::guards::{self, Response};
-use crate::sys::process::with_file_ids;
+use crate::sys::identity::with_file_ids;
 use crate::sys::seccomp::{self, Answer};
-use crate::trace::Trace;
 use crate::trace::shape::Shape;
+use crate::trace::{Recorder, Trace};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{Mode, fchmod};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 
 pub(super) struct Notified<'a> {
     plan: &'a Plan,
@@ -27,17 +30,22 @@ pub(super) struct Notified<'a> {
     pub(super) denials: Denials,
     /// Holds the calls that came here, which a tracer does not see.
     pub(super) heard: Trace,
+    /// In a confined run that is traced, their paths too.
+    pub(super) recorder: Option<Recorder>,
+    broker: Broker<'a>,
     pub(super) sent_own_size_signal: bool,
 }
 
 impl<'a> Notified<'a> {
-    pub(super) fn new(plan: &'a Plan, step: &'a Step, is_dry: bool) -> Self {
+    pub(super) fn new(plan: &'a Plan, command: &Command<'a>, scratch: PathBuf) -> Self {
         Self {
             plan,
-            step,
-            is_dry,
+            step: command.step,
+            is_dry: command.dry_filter.is_some(),
             denials: Denials::default(),
             heard: Trace::default(),
+            recorder: None,
+            broker: Broker::new(plan, scratch),
             sent_own_size_signal: false,
         }
     }
@@ -73,10 +81,15 @@ impl<'a> Notified<'a> {
                 self.denials.record(denial.clone());
                 return Ok(Some(Stop::Forbidden(denial)));
             }
-            Verdict::Allow => match self.guarded(&call, (listener, waiting.id), watch, handles)? {
-                Ok(answer) => answer,
-                Err(stop) => return Ok(Some(stop)),
-            },
+            Verdict::Allow => {
+                let (thread, syscall) =
+                    (waiting.pid as i32, Arch::NATIVE.name(call.number).unwrap_or_default());
+                let request = Request { listener, id: waiting.id, thread, syscall, args: call.args };
+                match as_program(self.plan, || self.guarded(&request, watch, handles))? {
+                    Ok(answer) => answer,
+                    Err(stop) => return Ok(Some(stop)),
+                }
+            }
         };
         match seccomp::answer(listener, waiting.id, answer) {
             Err(Errno::ENOENT) => Ok(None),
@@ -84,22 +97,38 @@ impl<'a> Notified<'a> {
         }
     }
 
-    fn guarded(
+    fn guarded(&mut self, call: &Request, watch: &mut Watch, handles: &Handles) -> Result<AnswerOrStop> {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.foresee(call.thread, call.syscall, &call.args);
+        }
+        for response in guards::responses(&self.step.guards, call.syscall, &call.args) {
+            match self.respond(response, call, watch, handles)? {
+                Ok(Answer::Continue) => {}
+                other => return Ok(other),
+            }
+        }
+        Ok(Ok(Answer::Continue))
+    }
+
+    fn respond(
         &mut self,
-        call: &Call,
-        waiting: (BorrowedFd, u64),
+        response: Response,
+        call: &Request,
         watch: &mut Watch,
         handles: &Handles,
     ) -> Result<AnswerOrStop> {
-        let name = Arch::NATIVE.name(call.number).unwrap_or_default();
-        let breach = match guards::response(&self.step.guards, name, &call.args).ok_or(Errno::EPROTO)? {
+        let breach = match response {
+            Response::Broker(errand) => {
+                let answer = self.broker.serve(errand, call, watch, handles, &mut self.denials);
+                return Ok(Ok(answer.unwrap_or_else(|errno| Answer::Fail(errno as i32))));
+            }
             Response::Answer(errno) => return Ok(Ok(Answer::Fail(errno))),
             Response::SetId => {
-                self.denials.record(denials::set_id_file(name));
+                self.denials.record(denials::set_id_file(call.syscall));
                 return Ok(Ok(Answer::Fail(libc::EPERM)));
             }
             Response::Memfd => {
-                let given = self.memfd(call.args[1] as u32, waiting, handles);
+                let given = self.memfd(call, handles);
                 return Ok(Ok(given.map_or_else(|errno| Answer::Fail(errno as i32), Answer::Return)));
             }
             Response::NewThread => watch.new_thread()?,
@@ -117,13 +146,17 @@ impl<'a> Notified<'a> {
         Ok(breach.map_or(Ok(Answer::Continue), |breach| Err(Stop::Breach(breach))))
     }
 
-    fn memfd(&self, flags: u32, (listener, id): (BorrowedFd, u64), handles: &Handles) -> Result<i64> {
+    fn memfd(&self, call: &Request, handles: &Handles) -> Result<i64> {
+        let flags = call.args[1] as u32;
         if flags & !(libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING | libc::MFD_NOEXEC_SEAL | libc::MFD_EXEC)
             != 0
         {
             return Err(Errno::EINVAL);
         }
-        let folder = handles.shared_memory.as_ref().ok_or(Errno::ENOSYS)?;
+        let closes = flags & libc::MFD_CLOEXEC != 0;
+        let Some(folder) = &handles.shared_memory else {
+            return call.give(handles.objects.borrow_mut().anonymous()?.as_fd(), closes, None);
+        };
         let create = || {
             let how = OFlag::O_TMPFILE | OFlag::O_EXCL | OFlag::O_RDWR | OFlag::O_CLOEXEC;
             let file = openat(folder, c".", how, Mode::empty())?;
@@ -131,7 +164,7 @@ impl<'a> Notified<'a> {
         };
         let file =
             if self.plan.host.is_root { with_file_ids(self.plan.outer_user, create) } else { create() }?;
-        seccomp::give_descriptor(listener, id, file.as_fd(), flags & libc::MFD_CLOEXEC != 0)
+        call.give(file.as_fd(), closes, None)
     }
 }
 

@@ -7,7 +7,8 @@ use crate::plan::invocation::Invocation;
 use crate::plan::root::Bind;
 use crate::plan::{INNER_USER, Plan, SCRATCH, c_string};
 use crate::sys::fd::{above_stdio, pin};
-use crate::sys::process::{Child, Ids, pidfd_open, with_file_ids};
+use crate::sys::identity::with_file_ids;
+use crate::sys::process::{Child, Ids, pidfd_open};
 use crate::sys::{self, mount};
 use landlock::{ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
 use nix::errno::Errno;
@@ -32,13 +33,25 @@ pub(super) struct Spawned {
     host_scratch: Option<(CString, Ids)>,
 }
 
-pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]) -> Result<Spawned> {
+pub(super) fn spawn(
+    plan: &Plan,
+    invocation: &Invocation,
+    stdio: [BorrowedFd; 3],
+    cgroups: [Option<BorrowedFd>; 2],
+) -> Result<Spawned> {
     let pair = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC);
     let pair = pair.and_then(|(ours, theirs)| Ok((ours, above_stdio(theirs)?)));
     let (control, inits_end) = pair.cannot("create the control socket")?;
     let supervisor = pidfd_open(std::process::id() as i32).and_then(above_stdio).cannot("open a pidfd")?;
-    let ruleset =
-        plan.landlock_abi.map(|abi| ruleset(ABI::from(abi as i32), plan.policy.loopback)).transpose()?;
+    let has_loopback = plan.policy.loopback && plan.confinement.is_none();
+    let ruleset = plan.landlock_abi.map(|abi| ruleset(ABI::from(abi as i32), has_loopback)).transpose()?;
+    if let (Some(ruleset), Some(confinement)) = (&ruleset, &plan.confinement) {
+        for (path, rights) in &confinement.rules {
+            let allowed = pin(AT_FDCWD, path)
+                .and_then(|file| sys::landlock::allow_beneath(ruleset.as_fd(), file.as_fd(), *rights));
+            allowed.cannot(&format!("grant {}", crate::text::quoted(&*path.to_string_lossy())))?;
+        }
+    }
     let scratch = if plan.root.is_some() { SCRATCH.into() } else { host_scratch_path(plan)? };
     let host_scratch = plan.root.is_none().then(|| c_string(&scratch)).transpose()?;
     let gate =
@@ -51,11 +64,12 @@ pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]
         control: inits_end.as_fd(),
         supervisor: supervisor.as_fd(),
         stdio,
+        cgroups,
         ruleset: ruleset.as_ref().map(AsFd::as_fd),
         gate: gate.as_ref().map(|(read, _)| read.as_fd()),
     };
-    let init =
-        child::spawn(&setup, &mut stand_in_mounts(plan, supervisor.as_fd())).map_err(failure::of_clone)?;
+    let init = child::spawn(&setup, &mut stand_in_mounts(plan, supervisor.as_fd()))
+        .map_err(|errno| failure::of_clone(errno, plan))?;
     let spawned = Spawned {
         init,
         control,
@@ -72,8 +86,13 @@ pub(super) fn spawn(plan: &Plan, invocation: &Invocation, stdio: [BorrowedFd; 3]
         denied.and_then(|()| write_id_maps(pid, INNER_USER, plan.outer_user)).map_err(failure::of_id_maps)?;
     }
     // Should the host run out of memory all the same, the sandbox goes first.
-    fs::write(format!("/proc/{pid}/oom_score_adj"), "1000").cannot("set the sandbox's OOM score")?;
-    Ok(spawned)
+    match fs::write(format!("/proc/{pid}/oom_score_adj"), "1000") {
+        // Inside another sandbox, which has seen to that.
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::EROFS | libc::EACCES | libc::EPERM)) => {
+            Ok(spawned)
+        }
+        written => written.cannot("set the sandbox's OOM score").map(|()| spawned),
+    }
 }
 
 fn write_id_maps(pid: i32, inside: Ids, outside: Ids) -> std::io::Result<()> {
@@ -103,9 +122,25 @@ fn ruleset(abi: ABI, loopback: bool) -> Result<OwnedFd> {
 
 fn host_scratch_path(plan: &Plan) -> Result<PathBuf> {
     // `nobody` cannot enter a folder that root has set aside for itself.
-    let folder = if plan.host.is_root { Path::new("/tmp") } else { &plan.host.temp_folder };
-    let name = format!("qharden-{:016x}", sys::random().cannot("get random bytes")?);
-    Ok(folder.canonicalize().cannot("find the folder for temporary files")?.join(name))
+    let own = Some(plan.host.temp_folder.as_path()).filter(|_| !plan.host.is_root);
+    let mut folders = own
+        .into_iter()
+        .chain(["/tmp", "/var/tmp"].map(Path::new))
+        .filter_map(|folder| folder.canonicalize().ok());
+    // In a grant, it would be open to every other run that has the grant.
+    let is_usable = |folder: &PathBuf| {
+        plan.view.covering(folder).is_none()
+            && nix::unistd::access(folder, nix::unistd::AccessFlags::W_OK).is_ok()
+    };
+    let none = || {
+        Error::host(
+            "cannot create the scratch folder: neither TMPDIR, /tmp nor /var/tmp is writable and outside every grant",
+        )
+    };
+    Ok(folders
+        .find(is_usable)
+        .ok_or_else(none)?
+        .join(format!("qharden-{:016x}", sys::random().cannot("get random bytes")?)))
 }
 
 /// Under root, mounts on which `nobody` has the rights of the granted path's owner. Where the kernel

@@ -1,5 +1,7 @@
 //! The supervisor's loop for one step: orders to init, output, waiting calls and samples.
 
+use super::broker::as_program;
+use super::cgroup::Cgroup;
 use super::input::Stdin;
 use super::notify::Notified;
 use super::output::{Output, STDERR, STDOUT};
@@ -20,6 +22,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sched::CloneFlags;
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
 use std::time::Duration;
 
 const MEASURE: &str = "measure the program, so it was stopped";
@@ -30,7 +33,8 @@ const SWEEP_PATIENCE_NS: u64 = 30_000_000_000;
 pub(super) struct Supervisor<'a> {
     pub(super) plan: &'a Plan,
     pub(super) sandbox: Spawned,
-    pub(super) stdin: Stdin,
+    pub(super) stdin: &'a mut Stdin,
+    pub(super) cgroups: &'a [Option<Rc<Cgroup>>; 2],
     pub(super) output: Output,
     /// Readable once the caller wants the run ended.
     pub(super) interrupt: Option<BorrowedFd<'a>>,
@@ -67,16 +71,17 @@ enum Source {
 
 impl<'a> Supervisor<'a> {
     pub(super) fn run_step(&mut self, command: &'a Command<'a>) -> Result<Evidence> {
-        let watch = Watch::new(self.plan, command.step, &self.handles, self.given.clone())
+        let cgroup = self.cgroups[usize::from(command.step.is_compile)].clone();
+        let watch = Watch::new(self.plan, command.step, &self.handles, self.given.clone(), cgroup)
             .cannot("prepare to measure the program")?;
-        if let Some(name) = watch.writable_set_id_file().filter(|_| self.plan.root.is_some()) {
+        if let Some(name) = watch.writable_set_id_file().filter(|_| self.plan.posture.contains()) {
             let name = quoted(&*name.to_string_lossy());
             return Err(Error::input(format!(
                 "a writable grant holds the set-user-ID or set-group-ID file {name}, which the program could \
                  rewrite; clear the bit, or grant another folder"
             )));
         }
-        let notified = Notified::new(self.plan, command.step, command.dry_filter.is_some());
+        let notified = Notified::new(self.plan, command, self.sandbox.scratch.clone());
         let mut step = Step {
             command,
             watch,
@@ -111,7 +116,7 @@ impl<'a> Supervisor<'a> {
             }
             match step.swept_at {
                 None if sys::now() >= step.watch.next_sample() => {
-                    let breach = step.watch.sample(&self.handles).cannot(MEASURE)?;
+                    let breach = self.sample(step)?;
                     step.samples += 1;
                     if self.is_disturbed && step.samples.is_power_of_two() {
                         step.watch.disturb();
@@ -205,7 +210,7 @@ impl<'a> Supervisor<'a> {
                     if is_tidy {
                         step.swept_at.get_or_insert(at);
                     } else if step.swept_at.is_none() {
-                        step.stop = step.watch.sample(&self.handles).cannot(MEASURE)?.map(Stop::Breach);
+                        step.stop = self.sample(step)?.map(Stop::Breach);
                         self.sweep(step)?;
                     }
                 }
@@ -220,14 +225,31 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    fn sample(&self, step: &mut Step) -> Result<Option<Breach>> {
+        as_program(self.plan, || step.watch.sample(&self.handles)).cannot(MEASURE)
+    }
+
     fn attach_tracer(&self, step: &mut Step) -> Result<()> {
         let (Some(tracing), Some(gate)) = (&self.plan.tracing, &self.sandbox.gate) else {
             return Err(Error::host("the sandbox asked for a tracer that it was not to have"));
         };
         let scratch = self.sandbox.scratch.clone();
         let script = self.script.map(|name| scratch.join(name));
-        let setting =
-            trace::Setting { tracing: tracing.clone(), view: self.plan.view.clone(), scratch, script };
+        let plan = self.plan;
+        let setting = trace::Setting {
+            tracing: tracing.clone(),
+            view: plan.view.clone(),
+            scratch,
+            script,
+            user: (plan.host.is_root && plan.confinement.is_some())
+                .then_some((plan.outer_user, plan.passes_modes())),
+        };
+        step.notified.recorder = plan
+            .confinement
+            .as_ref()
+            .map(|_| trace::Recorder::on_host(setting.clone()))
+            .transpose()
+            .cannot("open /")?;
         let tracer = Tracer::attach(step.watch.payload().cannot("find the program")?, setting);
         step.tracer = Some(tracer.map_err(failure::of_tracer)?);
         nix::unistd::write(gate, b".").map(drop).cannot("start the traced program")
@@ -242,11 +264,16 @@ impl<'a> Supervisor<'a> {
             .transpose()
             .cannot("trace the program")?
             .unwrap_or_default();
-        trace.calls.extend(heard.calls);
-        trace.is_truncated |= heard.is_truncated;
+        trace.absorb(heard);
+        step.notified.recorder.take().into_iter().for_each(|recorder| trace.absorb(recorder.trace));
         let mut peaks = step.watch.peaks;
         peaks.raise(Limit::Output, self.output.written);
-        self.observed.push(Observed { is_compile: step.command.step.is_compile, peaks, trace });
+        self.observed.push(Observed {
+            is_compile: step.command.step.is_compile,
+            scratch: self.sandbox.scratch.clone(),
+            peaks,
+            trace,
+        });
         Ok(())
     }
 
@@ -286,6 +313,7 @@ impl<'a> Supervisor<'a> {
         // The kernel's word that a write went past the backstop, unless the program may have said it.
         let hit_file_backstop = ending == Ending::Signalled(libc::SIGXFSZ)
             && planned.filter.is_some()
+            && self.plan.has_listener
             && !step.notified.sent_own_size_signal;
         let unseen_file = step
             .watch
@@ -294,12 +322,16 @@ impl<'a> Supervisor<'a> {
         let breach = breach
             .or(step.watch.over(Limit::Output, self.output.written))
             .or(unseen_file.map(|breach| Breach { certain: false, ..breach }));
-        Ok(Evidence {
-            is_compile: planned.is_compile,
-            ending,
-            stop: step.stop.take().or(breach.map(Stop::Breach)),
-            denials: std::mem::take(&mut step.notified.denials).into_vec(),
-            usage,
-        })
+        let mut denials = std::mem::take(&mut step.notified.denials);
+        // With no listener, the kernel does the killing, and does not say for what.
+        let is_unheard_kill =
+            ending == Ending::Signalled(libc::SIGSYS) && planned.filter.is_some() && !self.plan.has_listener;
+        if is_unheard_kill {
+            denials.record(denials::unnamed_kill());
+        }
+        let stop = step.stop.take().or(breach.map(Stop::Breach));
+        let denials = denials
+            .into_vec(stop.is_none() && ending == Ending::Exited(0) && self.plan.confinement.is_some());
+        Ok(Evidence { is_compile: planned.is_compile, ending, stop, denials, usage })
     }
 }

@@ -29,9 +29,10 @@ impl Coverage {
         let miss_rate = alone as f64 / runs as f64;
         // Each share that a two-sample score test would not tell from the estimate.
         let spread = Z_95 * Z_95 * VARIANCE_FACTOR / runs as f64;
-        let (centre, reach) = (miss_rate + spread / 4.0, (spread * miss_rate + spread * spread / 16.0).sqrt());
+        let (centre, reach) =
+            (miss_rate + spread / 4.0, (spread * miss_rate + spread * spread / 16.0).sqrt());
         let low = (centre - reach).clamp(0.0, miss_rate);
-let is_growing = last_growth * 4 > attempted * 3;
+        let is_growing = last_growth * 4 > attempted * 3;
         (runs >= FEWEST_RUNS).then_some(Self {
             runs,
             miss_rate,

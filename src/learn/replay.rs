@@ -29,6 +29,7 @@ struct Gap {
 pub(super) fn candidate(study: &Study) -> Result<Policy> {
     let (mut policy, envelope) = (draft::of(study)?.policy, study.request.envelope);
     (policy.env, policy.posture) = (envelope.env.clone(), envelope.posture);
+    (policy.waived, policy.cgroup) = (envelope.waived.clone(), envelope.cgroup.clone());
     Ok(policy)
 }
 

@@ -3,23 +3,30 @@
 //! All that can fail for a reason a person could fix fails here, before any process exists.
 
 pub(crate) mod backstops;
+mod confinement;
 mod interpreter;
 pub(crate) mod invocation;
 pub(crate) mod layers;
 pub(crate) mod paths;
+mod rights;
 pub(crate) mod root;
+mod tracing;
+pub(crate) mod weaker;
 
-use crate::error::{Context, Error, Result};
-use crate::host::{Host, NOBODY};
+pub(crate) use tracing::Tracing;
+
+use crate::error::{Context, Error, Lack, Result};
+use crate::host::{Host, NOBODY, cgroup};
 use crate::policy::limits::Limits;
-use crate::policy::syscalls::Syscalls;
+use crate::policy::promise::Promise;
 use crate::policy::tables::Arch;
 use crate::policy::{Grant, Policy, Posture};
-use crate::seccomp::Filter;
 use crate::seccomp::guards::{self, Guard, LauncherKey};
+use crate::seccomp::{Filter, confined};
 use crate::sys::{self, process::Ids};
 use crate::text::quoted;
 use backstops::{Backstops, Setting};
+use confinement::Confinement;
 use landlock::ABI;
 use layers::{Layer, Lifted};
 use nix::sched::CloneFlags;
@@ -30,43 +37,13 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 /// Where the private root has its scratch folder.
 pub(crate) const SCRATCH: &str = "/tmp";
 pub(crate) const HOST_NAME: &str = "sandbox";
 /// Who the program is inside its user namespace, whoever started it.
 pub(crate) const INNER_USER: Ids = Ids { user: 1000, group: 1000 };
-/// The first Landlock ABI that can refuse a connection to a socket file.
-const ABI_WITH_SOCKET_FILES: u32 = 9;
-
-/// What a tracer is to find out.
-#[derive(Clone, Debug)]
-pub(crate) enum Tracing {
-    /// All that the program needs, and which of its calls this policy already covers.
-    Needs(Option<Arc<Syscalls>>),
-    Failures,
-}
-
-impl Tracing {
-    pub(crate) fn base(&self) -> Option<&Syscalls> {
-        match self {
-            Tracing::Needs(base) => base.as_deref(),
-            Tracing::Failures => None,
-        }
-    }
-
-    fn stops_at(&self) -> fn(&str) -> bool {
-        /// Frequent calls that no rule or ceiling makes fail.
-        const NEVER_REFUSED: &str = "read pread64 readv lseek close fstat getdents64 futex brk munmap mremap \
-            mprotect madvise sched_yield clock_gettime clock_nanosleep getpid gettid getrandom rt_sigaction \
-            rt_sigprocmask rt_sigreturn poll ppoll pselect6 epoll_wait epoll_pwait wait4 recvfrom";
-        match self {
-            Tracing::Needs(_) => |_| true,
-            Tracing::Failures => |name| !NEVER_REFUSED.split(' ').any(|known| known == name),
-        }
-    }
-}
 
 /// One command's ceilings and what enforces them.
 #[derive(Clone, Debug)]
@@ -82,6 +59,7 @@ pub(crate) struct Step {
 pub(crate) struct Plan {
     pub(crate) policy: Policy,
     sha256: OnceLock<String>,
+    pub(crate) posture: Posture,
     pub(crate) host: Host,
     pub(crate) lifted: Lifted,
     pub(crate) tracing: Option<Tracing>,
@@ -91,7 +69,10 @@ pub(crate) struct Plan {
     pub(crate) view: View,
     /// Without one, the host's files stay visible and the scratch folder is one of them.
     pub(crate) root: Option<Root>,
+    pub(crate) confinement: Option<Confinement>,
     pub(crate) landlock_abi: Option<u32>,
+    pub(crate) has_listener: bool,
+    pub(crate) cgroup: Option<cgroup::Parent>,
     pub(crate) key: LauncherKey,
     pub(crate) compile: Option<Step>,
     pub(crate) run: Step,
@@ -115,37 +96,66 @@ impl Plan {
         tracing: Option<Tracing>,
     ) -> Result<Self> {
         host.is_root &= lifted.keeps(Layer::RootDrop);
-        let is_hardened = policy.posture == Posture::Hardened;
-        if tracing.is_some() && !is_hardened {
+        let strongest = host.refusal_of(Lack::Namespaces).map_or(Posture::Hardened, |_| Posture::Confined);
+        let posture = policy.posture.unwrap_or(strongest);
+        if tracing.is_some() && !posture.contains() {
             return Err(Error::input(format!(
                 "the {} posture has no filter, so it cannot be traced",
-                policy.posture.name()
+                posture.name()
             )));
         }
-        let kernel_abi = is_hardened.then(|| require_landlock(&host)).transpose()?;
+        let mut weaker = weaker::of_posture(posture);
+        let kernel_abi = require_landlock(policy, posture, &host, &mut weaker)?;
         let landlock_abi = kernel_abi.filter(|_| lifted.keeps(Layer::Landlock));
+        let abi = ABI::from(kernel_abi.unwrap_or(0) as i32);
         let interpreter = policy.interpreter.as_deref().map(interpreter::locate);
         let view =
             view(policy, interpreter.as_ref().and_then(|found| found.as_deref().ok()), &host, &lifted)?;
-        let root = kernel_abi.filter(|_| lifted.keeps(Layer::MountNamespace));
-        let root = root.map(|abi| root::build(policy, &view, ABI::from(abi as i32), host.is_root, &lifted));
-        let namespaces = lifted.namespaces(namespaces(policy.posture));
+        let has_root = posture == Posture::Hardened && lifted.keeps(Layer::MountNamespace);
+        let root = has_root.then(|| root::build(policy, &view, abi, host.is_root, &lifted)).transpose()?;
+        let confinement = (posture == Posture::Confined)
+            .then(|| confinement::build(policy, &view, abi, &host))
+            .transpose()?;
+        if let Some(confinement) = &confinement {
+            let nested = confinement::outranked_grant(&view);
+            weaker.extend(
+                nested.map(|cause| weaker::broken(policy, Promise::NestedGrants, &cause)).transpose()?,
+            );
+            weaker.extend(confinement.closed_grant.as_ref().map(|path| {
+                format!("modes: to use {path}, the program keeps CAP_DAC_OVERRIDE, so no file's mode protects it inside a grant")
+            }));
+        }
+        let has_listener = host.refusal_of(Lack::Listener).is_none();
+        weaker.extend(weaker::without_listener(posture).filter(|_| posture.contains() && !has_listener));
+        weaker.extend(
+            landlock_abi.into_iter().flat_map(|abi| weaker::of_landlock(posture, policy, &view, abi)),
+        );
+        let cgroup = find_cgroup(policy, &mut weaker)?;
+        let namespaces = lifted.namespaces(namespaces(posture));
         let random = || sys::random().cannot("get random bytes");
         let key = LauncherKey([random()?, random()?]);
 
-        let mut weaker = gaps(policy, &view, landlock_abi);
         let setting = Setting {
             host: &host,
-            writes_to_host: !is_hardened || view.writable().next().is_some(),
+            writes_to_host: posture != Posture::Hardened || view.writable().next().is_some(),
             other_tasks: other_tasks(namespaces)?,
         };
         let mut step = |limits: &Limits, is_compile: bool| -> Result<Step> {
             let limits = &lifted.limits(*limits);
-            let guards = guards::for_step(limits, setting.writes_to_host);
+            let mut guards = guards::for_step(limits, setting.writes_to_host);
+            guards
+                .extend(kernel_abi.filter(|_| confinement.is_some()).into_iter().flat_map(confined::guards));
+            let guards = if has_listener { guards } else { guards::unheard(guards) };
             let traced = tracing.as_ref().map(Tracing::stops_at);
-            let filter =
-                Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key, traced };
-            let filter = (is_hardened && lifted.keeps(Layer::Seccomp))
+            let filter = Filter {
+                arch: Arch::NATIVE,
+                policy: &policy.syscalls,
+                guards: &guards,
+                key,
+                has_listener,
+                traced,
+            };
+            let filter = (posture.contains() && lifted.keeps(Layer::Seccomp))
                 .then(|| filter.compile_guarding(lifted.keeps(Layer::AbiGuard)))
                 .transpose()?;
             let backstops = backstops::for_step(limits, &setting, &mut weaker);
@@ -157,7 +167,11 @@ impl Plan {
             sha256: OnceLock::new(),
             outer_user: if host.is_root { NOBODY } else { host.caller },
             search_path: search_path(policy),
-            root: root.transpose()?,
+            root,
+            confinement,
+            posture,
+            has_listener,
+            cgroup,
             policy: policy.clone(),
             host,
             lifted,
@@ -184,6 +198,20 @@ impl Plan {
         self.namespaces.contains(namespace)
     }
 
+    pub(crate) fn passes_modes(&self) -> bool {
+        self.confinement.as_ref().is_some_and(|confinement| confinement.closed_grant.is_some())
+    }
+
+    /// Whether there is another plan for a host that turns out to lack this.
+    pub(crate) fn can_do_without(&self, lack: Lack) -> bool {
+        self.host.refusal_of(lack).is_none() && (lack == Lack::Listener || self.policy.posture.is_none())
+    }
+
+    /// Why the posture is not `hardened`, where nobody asked for that.
+    pub(crate) fn fallback(&self) -> Option<&str> {
+        self.host.refusal_of(Lack::Namespaces).filter(|_| self.policy.posture.is_none())
+    }
+
     /// Whether the program may be able to make this call.
     pub(crate) fn may_call(&self, syscall: &str) -> bool {
         self.run.filter.is_none() || self.policy.syscalls.may_allow(syscall)
@@ -207,16 +235,47 @@ impl Plan {
 /// Finds what would stop `policy` from running on any host with these files, whatever its kernel.
 pub(crate) fn check(policy: &Policy) -> Result<()> {
     let newest = Some(ABI::V10 as u32);
-    Plan::new(policy, Host { landlock_abi: newest, ..Host::detect()? }, Lifted::default(), None).map(drop)
+    let mut anywhere = policy.clone();
+    anywhere.waived.insert(Promise::Cpus);
+    Plan::new(&anywhere, Host { landlock_abi: newest, ..Host::detect()? }, Lifted::default(), None).map(drop)
 }
 
-fn require_landlock(host: &Host) -> Result<u32> {
-    host.landlock_abi.ok_or_else(|| {
-        Error::host(
-            "this host lacks Landlock, which the hardened posture needs: \
-             it takes Linux 5.13 or later, with `landlock` in the kernel's lsm= list",
-        )
-    })
+fn require_landlock(
+    policy: &Policy,
+    posture: Posture,
+    host: &Host,
+    weaker: &mut Vec<String>,
+) -> Result<Option<u32>> {
+    const LACK: &str =
+        "this host lacks Landlock, which takes Linux 5.13 or later with `landlock` in the kernel's lsm= list";
+    match (host.landlock_abi, posture) {
+        (None, Posture::Hardened) => weaker.push(weaker::broken(policy, Promise::Landlock, LACK)?),
+        (None, Posture::Confined) => {
+            let cause =
+                host.refusal_of(Lack::Namespaces).map(|cause| format!("{cause}; and ")).unwrap_or_default();
+            return Err(Error::host(format!(
+                "{cause}{LACK}. With neither namespaces nor Landlock, nothing can be contained"
+            )));
+        }
+        _ => {}
+    }
+    Ok(host.landlock_abi.filter(|_| posture.contains()))
+}
+
+fn find_cgroup(policy: &Policy, weaker: &mut Vec<String>) -> Result<Option<cgroup::Parent>> {
+    let found = cgroup::find(policy.cgroup.as_deref())?;
+    let lack = found.as_ref().map_or_else(
+        |cause| Some(cause.as_str()),
+        |parent| (!parent.has_cpu).then_some("it lacks the cpu controller"),
+    );
+    if let Some(cause) = lack.filter(|_| policy.milli_cpus.is_some()) {
+        weaker.push(weaker::broken(
+            policy,
+            Promise::Cpus,
+            &format!("limits.cpus needs a cgroup, and {cause}"),
+        )?);
+    }
+    Ok(found.ok())
 }
 
 fn namespaces(posture: Posture) -> CloneFlags {
@@ -225,7 +284,7 @@ fn namespaces(posture: Posture) -> CloneFlags {
     match posture {
         Posture::Hardened => basic | F::CLONE_NEWIPC | F::CLONE_NEWUTS | F::CLONE_NEWCGROUP,
         Posture::Namespaced => basic,
-        Posture::Bounded => F::empty(),
+        Posture::Confined | Posture::Bounded => F::empty(),
     }
 }
 
@@ -263,32 +322,4 @@ fn other_tasks(namespaces: CloneFlags) -> Result<u64> {
     }
     let load = <procfs::LoadAverage as procfs::Current>::current().map_err(std::io::Error::other);
     Ok(u64::from(load.cannot("count this host's tasks")?.max) + ROOM_FOR_THE_HOST)
-}
-
-fn gaps(policy: &Policy, view: &View, landlock_abi: Option<u32>) -> Vec<String> {
-    const UNCONFINED: [&str; 3] = [
-        "files: the program can read and change all that its user can, host sockets included",
-        "syscalls: none is filtered",
-        "ceilings: shared memory that no process maps, and files outside the scratch folder and grants, are not counted",
-    ];
-    const SHARED: [&str; 2] = [
-        "network: the host's is open",
-        "processes: the program can see and signal its user's other processes, and so escape its supervisor",
-    ];
-    let mut gaps = match policy.posture {
-        Posture::Hardened => Vec::new(),
-        Posture::Namespaced => UNCONFINED.to_vec(),
-        Posture::Bounded => [&UNCONFINED[..], &SHARED].concat(),
-    };
-    let may_hold_sockets = |path: &PathBuf| !root::is_system(path) || path.starts_with("/run");
-    if landlock_abi.is_some_and(|abi| abi < ABI_WITH_SOCKET_FILES)
-        && ["socket", "socketpair"].iter().any(|call| policy.syscalls.may_allow(call))
-        && view.visible.keys().any(may_hold_sockets)
-    {
-        gaps.push("sockets: before Linux 7.1, a host socket inside a granted folder can be reached");
-    }
-    if landlock_abi == Some(1) {
-        gaps.push("files: before Linux 5.19, Landlock refuses every rename between folders");
-    }
-    gaps.into_iter().map(str::to_owned).collect()
 }

@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 const MOST_LINKS: usize = 40;
@@ -64,6 +64,10 @@ pub(crate) struct Visible {
 }
 
 impl Visible {
+    pub(crate) fn is_device(&self) -> bool {
+        self.kind.is_char_device() || self.kind.is_block_device()
+    }
+
     pub(crate) fn allows(&self, access: Access) -> bool {
         match access {
             Access::Read => true,

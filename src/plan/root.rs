@@ -2,6 +2,7 @@
 
 use super::layers::{Layer, Lifted};
 use super::paths::{View, Visible};
+use super::rights::{self, reading, writing};
 use super::{HOST_NAME, INNER_USER, SCRATCH, c_string};
 use crate::error::Result;
 use crate::policy::Policy;
@@ -11,7 +12,6 @@ use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RD
 use nix::unistd::AccessFlags;
 use std::collections::BTreeSet;
 use std::ffi::CString;
-use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 /// Root's own rights stop at these: there the program reads only what every user can.
@@ -95,26 +95,6 @@ pub(super) fn build(policy: &Policy, view: &View, abi: ABI, as_root: bool, lifte
     Ok(builder.root)
 }
 
-fn reading() -> BitFlags<AccessFs> {
-    AccessFs::ReadFile | AccessFs::ReadDir
-}
-
-/// Not ResolveUnix: the program reaches its own sockets without it, and with it the host's too.
-fn writing() -> BitFlags<AccessFs> {
-    use AccessFs::*;
-    reading()
-        | WriteFile
-        | Truncate
-        | RemoveDir
-        | RemoveFile
-        | MakeDir
-        | MakeReg
-        | MakeSock
-        | MakeFifo
-        | MakeSym
-        | Refer
-}
-
 impl Builder<'_> {
     fn push(&mut self, path: &Path, node: Node, rights: BitFlags<AccessFs>) -> Result<()> {
         let relative = c_string(path.strip_prefix("/").unwrap_or(path))?;
@@ -178,13 +158,8 @@ impl Builder<'_> {
     /// A read-only mount stops chmod and utime on the host's node, but not writing to the device.
     fn devices(&mut self) -> Result<()> {
         let attributes = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOEXEC;
-        let read = BitFlags::from(AccessFs::ReadFile);
-        let both = read | AccessFs::WriteFile;
-        // Mapping a writable /dev/zero would give shared memory that no guard has counted.
-        for (name, rights) in
-            [("null", both), ("full", both), ("zero", read), ("random", read), ("urandom", read)]
-        {
-            let path = Path::new("/dev").join(name);
+        for (path, rights) in rights::devices() {
+            let path = PathBuf::from(path);
             if !self.view.visible.contains_key(&path) {
                 self.create(&path, Node::File(Vec::new()), BitFlags::EMPTY)?;
                 let device = self.bind(&path, attributes, None)?;
@@ -224,20 +199,13 @@ impl Builder<'_> {
 
     fn grant(&mut self, path: &Path, visible: &Visible, as_root: bool) -> Result<()> {
         let Visible { writable, executable, kind, owner } = *visible;
-        let is_device = kind.is_char_device() || kind.is_block_device();
+        let is_device = visible.is_device();
         let when = |condition: bool, attribute: u64| if condition { attribute } else { 0 };
         let attributes = when(!writable || is_device, MOUNT_ATTR_RDONLY)
             | when(!executable, MOUNT_ATTR_NOEXEC)
             | when(!is_device, MOUNT_ATTR_NODEV);
 
-        let mut rights = if writable { writing() } else { reading() };
-        rights.set(AccessFs::Execute, executable);
-        rights.set(AccessFs::IoctlDev, writable && is_device);
-        rights.set(AccessFs::ResolveUnix, writable && kind.is_socket());
-        if !kind.is_dir() {
-            rights &= AccessFs::from_file(self.abi);
-        }
-
+        let mut rights = rights::of_grant(visible, self.abi);
         if !self.lifted.keeps(Layer::PrivateRoot)
             && self.lifted.exposed.iter().any(|(exposed, _)| exposed == path)
         {

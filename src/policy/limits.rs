@@ -125,3 +125,12 @@ impl Index<Limit> for Limits {
         &self.0[limit as usize]
     }
 }
+
+/// `limits.cpus`, in thousandths. It slows a run and never stops one, so it is no [`Limit`].
+pub(crate) fn parse_cpus(text: &str) -> Result<u32, String> {
+    let count = text.trim().parse::<f64>().ok().filter(|count| (0.01..=1024.0).contains(count));
+    let wrong = || {
+        format!("{} is not a number of processors from 0.01 to 1024, such as 0.5", crate::text::quoted(text))
+    };
+    count.map(|count| (count * 1000.0).round() as u32).ok_or_else(wrong)
+}

@@ -2,6 +2,7 @@
 
 pub(crate) mod constants;
 pub(crate) mod limits;
+pub(crate) mod promise;
 pub(crate) mod signatures;
 pub(crate) mod syscalls;
 pub(crate) mod tables;
@@ -10,9 +11,10 @@ pub(crate) mod units;
 use crate::error::{Error, Result};
 use crate::text::{quoted, suggest_or_list};
 use limits::{Limit, Limits};
+use promise::Promise;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -27,6 +29,8 @@ pub enum Posture {
     /// Namespaces, a private root, Landlock, seccomp and limits.
     #[default]
     Hardened,
+    /// Landlock, seccomp and limits, for hosts that refuse user namespaces.
+    Confined,
     /// `Bounded` plus user, PID, mount and network namespaces. Host files stay visible.
     Namespaced,
     /// Limits, an empty environment and a scratch folder. Not a sandbox.
@@ -34,12 +38,18 @@ pub enum Posture {
 }
 
 impl Posture {
-    const ALL: [Posture; 3] = [Posture::Hardened, Posture::Namespaced, Posture::Bounded];
+    const ALL: [Posture; 4] = [Posture::Hardened, Posture::Confined, Posture::Namespaced, Posture::Bounded];
+
+    /// Whether it is meant for untrusted code, and not only to compare.
+    pub(crate) fn contains(self) -> bool {
+        matches!(self, Posture::Hardened | Posture::Confined)
+    }
 
     /// The name that `--posture` takes.
     pub fn name(self) -> &'static str {
         match self {
             Posture::Hardened => "hardened",
+            Posture::Confined => "confined",
             Posture::Namespaced => "namespaced",
             Posture::Bounded => "bounded",
         }
@@ -109,7 +119,13 @@ pub(crate) struct Compile {
 pub struct Policy {
     pub(crate) name: String,
     pub(crate) description: Option<String>,
-    pub(crate) posture: Posture,
+    /// `None` is the strongest that the host allows.
+    pub(crate) posture: Option<Posture>,
+    pub(crate) waived: BTreeSet<Promise>,
+    /// A cgroup to create each run's own below. It is the host's business, and so no part of the digest.
+    pub(crate) cgroup: Option<PathBuf>,
+    /// The share of the processors, in thousandths of one.
+    pub(crate) milli_cpus: Option<u32>,
     pub(crate) interpreter: Option<PathBuf>,
     pub(crate) command: Vec<String>,
     pub(crate) compile: Option<Compile>,
@@ -130,7 +146,10 @@ impl Policy {
         Self {
             name,
             description: None,
-            posture: Posture::Hardened,
+            posture: None,
+            waived: BTreeSet::new(),
+            cgroup: None,
+            milli_cpus: None,
             interpreter: None,
             command: Vec::new(),
             compile: None,
@@ -200,16 +219,28 @@ impl Policy {
         Ok(self)
     }
 
-    /// Chooses the layers. Anything but [`Posture::Hardened`] is for comparison only.
+    /// Demands these layers. Without this, a run is `Hardened` where the host allows it, and otherwise `Confined`.
     pub fn set_posture(&mut self, posture: Posture) -> &mut Self {
-        self.posture = posture;
+        self.posture = Some(posture);
+        self
+    }
+
+    /// Lets runs go ahead on a host that cannot keep this promise. A refusal says which name to pass.
+    pub fn waive(&mut self, promise: &str) -> Result<&mut Self> {
+        self.waived.insert(Promise::named(promise).map_err(Error::input)?);
+        Ok(self)
+    }
+
+    /// Creates each run's cgroup below this one, which must be of version 2 and hold no process.
+    pub fn set_cgroup(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.cgroup = Some(path.as_ref().to_owned());
         self
     }
 
     /// A digest of what the policy means. Names, comments, reasons and layout do not enter it.
     pub fn sha256(&self) -> String {
         let meaning = (
-            self.posture,
+            (self.posture, &self.waived, self.milli_cpus),
             self.interpreter.as_deref().map(Path::as_os_str),
             &self.command,
             &self.compile,

@@ -30,6 +30,8 @@ pub(super) struct Run {
     pub(super) command: Option<Vec<Text>>,
     pub(super) env: BTreeMap<Text, String>,
     pub(super) cpu_count: Option<Spanned<i64>>,
+    pub(super) posture: Option<Text>,
+    pub(super) waive: Vec<Text>,
 }
 
 #[derive(Debug, Default, Deserialize)]

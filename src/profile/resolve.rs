@@ -4,8 +4,8 @@ use super::file::{self, Profile, Text};
 use super::rules::RuleSet;
 use super::source::Source;
 use crate::error::Result;
-use crate::policy::limits::{Limit, Limits};
-use crate::policy::{Access, Grant, Policy};
+use crate::policy::limits::{Limit, Limits, parse_cpus};
+use crate::policy::{Access, Grant, Policy, Posture};
 use crate::text::{quoted, suggest_or_list};
 use std::path::{Path, PathBuf};
 use toml::Value;
@@ -23,7 +23,12 @@ pub(super) fn resolve(leaf: Source) -> Result<Policy> {
         add_run(&mut policy, source, profile)?;
         add_filesystem(&mut policy, source, &profile.filesystem)?;
         add_network(&mut policy, source, &profile.network)?;
-        add_limits(&mut policy.limits, source, &profile.limits)?;
+        let mut limits = profile.limits.clone();
+        if let Some(value) = limits.remove("cpus") {
+            let share = parse_cpus(&spelled(value.get_ref()));
+            policy.milli_cpus = Some(share.map_err(|cause| source.error(&value, format!("cpus: {cause}")))?);
+        }
+        add_limits(&mut policy.limits, source, &limits)?;
         rules.add(source, &profile.syscalls)?;
         for (probe, reason) in &profile.verify.accept {
             if reason.trim().is_empty() {
@@ -86,6 +91,19 @@ fn add_run(policy: &mut Policy, source: &Source, profile: &Profile) -> Result<()
     }
     for (key, value) in &run.env {
         policy.set_env(key.get_ref(), value).map_err(|cause| source.error(key, cause))?;
+    }
+    if let Some(name) = &run.posture {
+        let posture = name.get_ref().parse::<Posture>().map_err(|cause| source.error(name, cause))?;
+        if !posture.contains() {
+            return Err(source.error(
+                name,
+                "a profile demands `hardened` or `confined`; only --posture chooses a weaker one",
+            ));
+        }
+        policy.posture = Some(posture);
+    }
+    for name in &run.waive {
+        policy.waive(name.get_ref()).map_err(|cause| source.error(name, cause))?;
     }
     if let Some(count) = &run.cpu_count {
         let valid = u32::try_from(*count.get_ref()).ok().filter(|count| (1..=1024).contains(count));
@@ -159,13 +177,14 @@ fn add_limits(limits: &mut Limits, source: &Source, table: &file::Table) -> Resu
             let hint = suggest_or_list(name, &Limit::ALL.map(Limit::key));
             source.error(key, format!("unknown key {}{hint}", quoted(name)))
         })?;
-        let parsed = match value.get_ref() {
-            Value::String(text) => limit.parse(text),
-            other => limit.parse(&other.to_string()),
-        };
+        let parsed = limit.parse(&spelled(value.get_ref()));
         limits.set(limit, parsed.map_err(|cause| source.error(value, format!("{name}: {cause}")))?);
     }
     Ok(())
+}
+
+fn spelled(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 fn expand_home(source: &Source, entry: &Text) -> Result<PathBuf> {

@@ -35,6 +35,10 @@ fn sections(policy: &Policy) -> Vec<Section> {
     let mut run = Vec::from_iter(interpreter.map(|path| entry("interpreter", lossy(path.as_os_str()))));
     run.extend([entry("command", policy.command.clone()), entry("cpu_count", policy.cpu_count)]);
 
+    run.extend(policy.posture.map(|posture| entry("posture", posture.name())));
+    let waived: Vec<&str> = policy.waived.iter().map(|promise| promise.name()).collect();
+    run.extend((!waived.is_empty()).then(|| entry("waive", waived)));
+
     let paths = |key: &str, access: Access, if_present: bool| {
         let grants = policy.grants.keys();
         let grants = grants.filter(|grant| (grant.access, grant.if_present) == (access, if_present));
@@ -59,7 +63,8 @@ fn sections(policy: &Policy) -> Vec<Section> {
     sections.push(Section::Table("filesystem", filesystem));
     sections.push(Section::Table("network", network));
     sections.extend(syscalls(&policy.syscalls));
-    sections.push(Section::Table("limits", limits(&policy.limits)));
+    let share = policy.milli_cpus.map(|share| entry("cpus", f64::from(share) / 1000.0));
+    sections.push(Section::Table("limits", limits(&policy.limits).into_iter().chain(share).collect()));
     let accepted = policy.accepted_probes.iter().map(|(probe, reason)| entry(probe, reason.as_str()));
     sections.push(Section::Table("verify.accept", accepted.collect()));
     sections

@@ -19,6 +19,9 @@ impl Denials {
             all.iter().position(|known| (&known.name, &known.detail) == (&new.name, &new.detail))
         };
         if self.0.len() >= MOST_DETAILED && position(&self.0, &denial).is_none() {
+            if denial.kind == "path" {
+                return;
+            }
             denial.detail = None;
         }
         match position(&self.0, &denial) {
@@ -27,7 +30,9 @@ impl Denials {
         }
     }
 
-    pub(crate) fn into_vec(self) -> Vec<Denial> {
+    /// A program that succeeds has not missed the network.
+    pub(crate) fn into_vec(mut self, has_succeeded: bool) -> Vec<Denial> {
+        self.0.retain(|denial| !has_succeeded || denial.kind != "network");
         self.0
     }
 }
@@ -71,6 +76,34 @@ pub(crate) fn refused_call(policy: &Syscalls, call: &Call) -> Denial {
 pub(crate) fn set_id_file(name: &str) -> Denial {
     let fix = "set-user-ID and set-group-ID bits are refused whenever a host path is writable";
     syscall(name, Some("mode has S_ISUID or S_ISGID".to_owned()), fix)
+}
+
+const NEEDS_HARDENED: &str = "only the hardened posture can allow it safely; see `qharden doctor`";
+
+pub(crate) fn needs_namespace(name: &str) -> Denial {
+    syscall(name, None, NEEDS_HARDENED)
+}
+
+pub(crate) fn unnamed_kill() -> Denial {
+    syscall(
+        "unnamed",
+        None,
+        "a `kill` rule or a foreign call ended it; inside another sandbox, qharden cannot tell which",
+    )
+}
+
+pub(crate) fn no_sockets() -> Denial {
+    let fix = "a confined run has no loopback, and reaches only its own socket files; see `qharden doctor`"
+        .to_owned();
+    Denial { fix, ..no_route(1) }
+}
+
+/// What a mount would have refused in the hardened posture.
+pub(crate) fn path(path: &std::path::Path, call: &str, key: &str) -> Denial {
+    let name = path.to_string_lossy().into_owned();
+    let fix =
+        format!("to allow it, add {} to filesystem.{key} in a profile", crate::text::toml_string(&name));
+    Denial { kind: "path".to_owned(), name, detail: Some(call.to_owned()), count: 1, fix }
 }
 
 pub(crate) fn no_route(count: u64) -> Denial {

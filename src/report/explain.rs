@@ -53,6 +53,7 @@ fn over_limit(breach: &Breach, is_compile: bool) -> String {
 fn call(denial: &Denial) -> String {
     match (denial.kind.as_str(), &denial.detail) {
         ("network", _) => "the network".to_owned(),
+        ("path", Some(call)) => format!("{call} on {}", crate::text::quoted(&denial.name)),
         (_, Some(detail)) => format!("{}({detail})", denial.name),
         (_, None) => denial.name.clone(),
     }

@@ -9,6 +9,7 @@ use crate::policy::{Policy, Posture};
 use crate::sys::process::Ending;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 const SCHEMA: u32 = 1;
 const EXIT_LIMIT: u8 = 124;
@@ -86,6 +87,12 @@ pub struct Enforced {
     pub landlock_abi: Option<u32>,
     /// Each guarantee of the hardened posture that this run lacked.
     pub weaker: Vec<String>,
+    /// Why the posture is `confined`, if that was not asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<String>,
+    /// For each key of `[limits]`, what enforced it: `cgroup`, or `supervisor` with the kernel's limits behind it.
+    #[serde(default)]
+    pub limits: BTreeMap<String, String>,
 }
 
 /// Which policy a run had.

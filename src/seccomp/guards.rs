@@ -4,6 +4,7 @@
 //! call that waits for the supervisor into EINTR, so guards stay off everyday calls such as `fork`,
 //! `write` and `exit_group`.
 
+use super::confined::Errand;
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::signatures::{self, Width};
 use crate::policy::syscalls::{Condition, Test};
@@ -58,8 +59,27 @@ pub(crate) enum Response {
     OwnSizeSignal,
     /// Shared anonymous memory, whose pages can exist in no process's resident set.
     SharedMapping,
-    /// Served from the run's /dev/shm, where it is counted and cannot be executed.
+    /// Served by the supervisor, so that it is counted and cannot be executed.
     Memfd,
+    /// In the confined posture, what no namespace and no Landlock right covers.
+    Broker(Errand),
+}
+
+impl Response {
+    /// What a filter with no supervisor to ask answers by itself. `None` lets the call through.
+    pub(crate) fn unheard(self) -> Option<i32> {
+        match self {
+            Response::Answer(errno) => Some(errno),
+            Response::SetId => Some(libc::EPERM),
+            Response::Memfd => Some(libc::ENOSYS),
+            Response::Broker(errand) => errand.unheard(),
+            Response::NewThread
+            | Response::LastDescriptor
+            | Response::Oversize { .. }
+            | Response::OwnSizeSignal
+            | Response::SharedMapping => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -69,28 +89,35 @@ pub(crate) struct Guard {
     pub(crate) response: Response,
 }
 
-fn guard<const N: usize>(syscall: &'static str, tests: [(&str, Test); N], response: Response) -> Guard {
+pub(super) fn guard<const N: usize>(
+    syscall: &'static str,
+    tests: [(&str, Test); N],
+    response: Response,
+) -> Guard {
     let arguments = signatures::arguments(syscall);
     let condition = |(name, mut test): (&str, Test)| {
-        let argument = arguments.iter().find(|argument| argument.name == name);
-        let argument = argument.expect("guards name arguments from the table");
+        // A digit stands for an `int` at that position.
+        let (index, width) = match arguments.iter().find(|argument| argument.name == name) {
+            Some(argument) => (argument.index, argument.width),
+            None => (name.parse().expect("guards name arguments from the table"), Width::Bits32),
+        };
         if let Test::OneOf { mask, .. } | Test::NoneOf { mask, .. } = &mut test {
-            *mask &= argument.width.mask();
+            *mask &= width.mask();
         }
-        Condition { index: argument.index, width: argument.width, test }
+        Condition { index, width, test }
     };
     Guard { syscall, conditions: tests.map(condition).into(), response }
 }
 
-fn one_of(values: &[i32]) -> Test {
-    Test::OneOf { mask: u64::MAX, values: values.iter().map(|value| *value as u64).collect() }
+pub(super) fn one_of(values: &[i32]) -> Test {
+    Test::OneOf { mask: u64::MAX, values: values.iter().map(|value| u64::from(*value as u32)).collect() }
 }
 
-fn all_bits(bits: i32) -> Test {
+pub(super) fn all_bits(bits: i32) -> Test {
     Test::OneOf { mask: bits as u64, values: vec![bits as u64] }
 }
 
-fn any_bit(bits: i32) -> Test {
+pub(super) fn any_bit(bits: i32) -> Test {
     Test::NoneOf { mask: bits as u64, values: vec![0] }
 }
 
@@ -133,10 +160,18 @@ pub(crate) fn for_step(limits: &Limits, writes_to_host: bool) -> Vec<Guard> {
     guards
 }
 
-/// The response of the first guard that matches an allowed call.
-pub(crate) fn response(guards: &[Guard], syscall: &str, args: &[u64; 6]) -> Option<Response> {
-    let matches = |guard: &&Guard| {
+/// The guards as a filter without a listener must have them.
+pub(crate) fn unheard(guards: Vec<Guard>) -> Vec<Guard> {
+    let answered =
+        |guard: Guard| Some(Guard { response: Response::Answer(guard.response.unheard()?), ..guard });
+    guards.into_iter().filter_map(answered).collect()
+}
+
+/// Those of each guard that matches an allowed call. The filter acts on the first; the supervisor lets the call
+/// through only if all do.
+pub(crate) fn responses(guards: &[Guard], syscall: &str, args: &[u64; 6]) -> impl Iterator<Item = Response> {
+    let matches = move |guard: &&Guard| {
         guard.syscall == syscall && guard.conditions.iter().all(|condition| condition.holds(args))
     };
-    guards.iter().find(matches).map(|guard| guard.response)
+    guards.iter().filter(matches).map(|guard| guard.response)
 }

@@ -2,6 +2,7 @@
 
 mod assemble;
 mod compare;
+pub(crate) mod confined;
 pub(crate) mod guards;
 #[cfg(test)]
 mod interpret;
@@ -29,18 +30,10 @@ pub(crate) struct Filter<'a> {
     pub(crate) policy: &'a Syscalls,
     pub(crate) guards: &'a [Guard],
     pub(crate) key: LauncherKey,
+    /// Without one, the guards must be [`guards::unheard`].
+    pub(crate) has_listener: bool,
     /// Says which allowed calls stop for a tracer. With one, the supervisor hears of quiet refusals too.
     pub(crate) traced: Option<fn(&str) -> bool>,
-}
-
-/// Reported refusals, kills included, go to the supervisor so that it can name them. The call is
-/// never executed: if the supervisor is gone, the kernel answers ENOSYS.
-fn action_for(verdict: Verdict) -> u32 {
-    match verdict {
-        Verdict::Allow => SECCOMP_RET_ALLOW,
-        Verdict::Quiet(errno) => SECCOMP_RET_ERRNO | errno as u32,
-        Verdict::Refuse(_) | Verdict::Kill => SECCOMP_RET_USER_NOTIF,
-    }
 }
 
 fn action_for_guard(response: Response) -> u32 {
@@ -51,6 +44,17 @@ fn action_for_guard(response: Response) -> u32 {
 }
 
 impl Filter<'_> {
+    /// Reported refusals, kills included, go to the supervisor so that it can name them. The call is
+    /// never executed: if the supervisor is gone, the kernel answers ENOSYS.
+    fn action_for(&self, verdict: Verdict) -> u32 {
+        match verdict {
+            Verdict::Allow => SECCOMP_RET_ALLOW,
+            Verdict::Refuse(_) | Verdict::Kill if self.has_listener => SECCOMP_RET_USER_NOTIF,
+            Verdict::Quiet(errno) | Verdict::Refuse(errno) => SECCOMP_RET_ERRNO | errno as u32,
+            Verdict::Kill => libc::SECCOMP_RET_KILL_PROCESS,
+        }
+    }
+
     #[cfg(test)]
     fn compile(&self) -> Result<Vec<sock_filter>> {
         self.compile_guarding(true)
@@ -72,8 +76,8 @@ impl Filter<'_> {
 
     fn assemble(&self, guards_abi: bool) -> Result<Vec<sock_filter>, seccompiler::BackendError> {
         let mut asm = Assembler::default();
-        let unknown = asm.ret(action_for(Verdict::Quiet(libc::ENOSYS)));
-        let foreign = asm.ret(action_for(if guards_abi { Verdict::Kill } else { Verdict::Allow }));
+        let unknown = asm.ret(self.action_for(Verdict::Quiet(libc::ENOSYS)));
+        let foreign = asm.ret(self.action_for(if guards_abi { Verdict::Kill } else { Verdict::Allow }));
 
         // Each span runs from its number up to the next span's.
         let mut spans = Vec::new();
@@ -101,7 +105,7 @@ impl Filter<'_> {
                 Action::Quiet => continue,
                 Action::Allow => self.allowed(asm, name)?,
                 Action::Deny => self.refused(asm, name, rule.errno)?,
-                Action::Kill => asm.ret(action_for(Verdict::Kill)),
+                Action::Kill => asm.ret(self.action_for(Verdict::Kill)),
             };
             entry = all_of(asm, &rule.conditions, target, entry)?;
         }
@@ -122,11 +126,12 @@ impl Filter<'_> {
 
     /// An errno outranks a tracer, so where all must be seen the supervisor gives it instead.
     fn heard(&self, action: u32) -> u32 {
-        if self.traced.is_some() { SECCOMP_RET_USER_NOTIF } else { action }
+        if self.traced.is_some() && self.has_listener { SECCOMP_RET_USER_NOTIF } else { action }
     }
 
     fn refused(&self, asm: &mut Assembler, name: &str, errno: Option<i32>) -> Emitted {
-        let action = |quiet: Option<&Rule>| self.heard(action_for(self.policy.refusal(name, errno, quiet)));
+        let action =
+            |quiet: Option<&Rule>| self.heard(self.action_for(self.policy.refusal(name, errno, quiet)));
         let quiet = self.policy.rules_of(name).iter().filter(|rule| rule.action == Action::Quiet);
         first_match(asm, quiet.map(|rule| (rule.conditions.as_slice(), action(Some(rule)))), action(None))
     }

@@ -56,7 +56,8 @@ fn policy() -> impl Strategy<Value = Syscalls> {
 fn expected(filter: &Filter, call: &Call) -> u32 {
     const NOTIFY: u32 = 0x7fc0_0000;
     let name = filter.arch.name(call.number).unwrap_or_default();
-    match (filter.policy.decide(filter.arch, call), guards::response(filter.guards, name, &call.args)) {
+    match (filter.policy.decide(filter.arch, call), guards::responses(filter.guards, name, &call.args).next())
+    {
         (Verdict::Allow, None) => 0x7fff_0000,
         (Verdict::Allow, Some(Response::Answer(errno))) | (Verdict::Quiet(errno), _) => {
             0x5_0000 + errno as u32
@@ -90,7 +91,7 @@ proptest! {
     #[test]
     fn random_policies_compile_to_what_they_mean(policy in policy(), arguments in arguments(), arch in select(&Arch::ALL[..])) {
         let guards = guards::for_step(&Default::default(), true);
-        assert_agreement(&Filter { arch, policy: &policy, guards: &guards, key: KEY, traced: None }, &arguments);
+        assert_agreement(&Filter { arch, policy: &policy, guards: &guards, key: KEY, traced: None, has_listener: true }, &arguments);
     }
 }
 
@@ -101,7 +102,7 @@ proptest! {
         for name in crate::profile::builtin::names() {
             let policy = Policy::load(name).unwrap();
             let guards = guards::for_step(&policy.limits, true);
-            assert_agreement(&Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key: KEY, traced: None }, &arguments);
+            assert_agreement(&Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key: KEY, traced: None, has_listener: true }, &arguments);
         }
     }
 }
@@ -109,7 +110,9 @@ proptest! {
 #[test]
 fn the_key_opens_only_the_launchers_calls_and_only_whole() {
     let (arch, policy) = (Arch::NATIVE, Syscalls::default());
-    let program = Filter { arch, policy: &policy, guards: &[], key: KEY, traced: None }.compile().unwrap();
+    let program = Filter { arch, policy: &policy, guards: &[], key: KEY, traced: None, has_listener: true }
+        .compile()
+        .unwrap();
     let [low, high] = KEY.0;
     for (number, name) in arch.syscalls() {
         let is_allowed = |low, high| {
@@ -125,7 +128,9 @@ fn the_key_opens_only_the_launchers_calls_and_only_whole() {
 fn a_plain_allow_takes_a_dozen_instructions() {
     let (arch, policy) = (Arch::NATIVE, Policy::load("python").unwrap());
     let program =
-        Filter { arch, policy: &policy.syscalls, guards: &[], key: KEY, traced: None }.compile().unwrap();
+        Filter { arch, policy: &policy.syscalls, guards: &[], key: KEY, traced: None, has_listener: true }
+            .compile()
+            .unwrap();
     for (number, name) in arch.syscalls() {
         let call = Call { audit_arch: arch.audit_id(), number, args: [0; 6] };
         if policy.syscalls.rules_of(name).iter().any(|rule| rule.is_plain(Action::Allow)) {
@@ -139,8 +144,15 @@ fn a_policy_too_large_for_the_kernel_is_refused() {
     let values: Vec<String> = (0..5000).map(|value| value.to_string()).collect();
     let text = format!("syscalls.rule = [{{ name = 'ioctl', args.request = [{}] }}]", values.join(","));
     let policy = Policy::from_toml("large", &text).unwrap();
-    let error = Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &[], key: KEY, traced: None }
-        .compile()
-        .unwrap_err();
+    let error = Filter {
+        arch: Arch::NATIVE,
+        policy: &policy.syscalls,
+        guards: &[],
+        key: KEY,
+        traced: None,
+        has_listener: true,
+    }
+    .compile()
+    .unwrap_err();
     assert!(error.to_string().contains("the kernel takes 4096"));
 }

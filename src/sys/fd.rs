@@ -55,3 +55,30 @@ pub(crate) fn read_names<'a>(
     });
     Ok((filled > 0).then(|| names.filter(|name| *name != c"." && *name != c"..")))
 }
+
+/// Whether a file has this extended attribute, with the value 1.
+pub(crate) fn is_marked(path: &std::path::Path, name: &CStr) -> bool {
+    let mut value = [0u8; 1];
+    // SAFETY: both names are C strings, and the kernel writes at most one byte.
+    let read =
+        |path: &CStr| unsafe { syscall!(SYS_getxattr, path.as_ptr(), name.as_ptr(), value.as_mut_ptr(), 1) };
+    nix::NixPath::with_nix_path(path, read) == Ok(Ok(1)) && value == *b"1"
+}
+
+/// Whether no other descriptor, mapping or message refers to the file that is open read-only here.
+pub(crate) fn is_last_reference(file: BorrowedFd) -> bool {
+    const F_SETSIG: i32 = 10;
+    // SAFETY: no memory is passed.
+    let fcntl = |command: i32, value: i32| unsafe { syscall!(SYS_fcntl, file.as_raw_fd(), command, value) };
+    // The kernel grants this lease only to a file's one opener. Should another come, it sends a signal, and this
+    // one is ignored by default.
+    let leased = fcntl(F_SETSIG, libc::SIGURG).and_then(|_| fcntl(libc::F_SETLEASE, libc::F_WRLCK));
+    leased.and_then(|_| fcntl(libc::F_SETLEASE, libc::F_UNLCK)).is_ok()
+}
+
+/// Sets the times of the very file, link or not, behind a descriptor of any kind.
+pub(crate) fn set_times(file: BorrowedFd, times: Option<&[[i64; 2]; 2]>) -> Result<()> {
+    let times = times.map_or(std::ptr::null(), |times| times.as_ptr());
+    // SAFETY: the kernel reads two timespecs, or none.
+    unsafe { syscall!(SYS_utimensat, file.as_raw_fd(), c"".as_ptr(), times, libc::AT_EMPTY_PATH) }.map(drop)
+}

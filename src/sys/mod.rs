@@ -1,9 +1,10 @@
 //! Safe wrappers for the system calls that nix lacks, or wraps in a way that allocates.
 //!
-//! Except for [`warm_heap`] and [`signals::unblock_in`], nothing here allocates, locks or logs, so all of it may run between fork and exec.
+//! Except for [`warm_heap`], [`signals::unblock_in`] and [`ptrace`], nothing here allocates, locks or logs, so all of it may run between fork and exec.
 #![allow(unsafe_code)]
 
 pub(crate) mod fd;
+pub(crate) mod identity;
 pub(crate) mod ipc;
 pub(crate) mod landlock;
 pub(crate) mod mount;

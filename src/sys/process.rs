@@ -1,7 +1,4 @@
-//! Processes, credentials and limits.
-//!
-//! Credentials change through raw calls: libc's wrappers would signal every thread that they
-//! remember, and after a raw `clone` those threads do not exist.
+//! Starting, waiting for and signalling processes.
 
 use super::{adopt, syscall};
 use nix::Result;
@@ -122,60 +119,6 @@ pub(crate) fn share_memory(first: i32, second: i32) -> Result<bool> {
     const KCMP_VM: i32 = 1;
     // SAFETY: no memory is passed.
     unsafe { syscall!(SYS_kcmp, first, second, KCMP_VM, 0, 0) }.map(|order| order == 0)
-}
-
-pub(crate) fn drop_supplementary_groups() -> Result<()> {
-    // SAFETY: an empty list.
-    unsafe { syscall!(SYS_setgroups, 0, 0) }.map(drop)
-}
-
-pub(crate) fn become_user(Ids { user, group }: Ids) -> Result<()> {
-    // SAFETY: no memory is passed.
-    unsafe {
-        syscall!(SYS_setresgid, group, group, group)?;
-        syscall!(SYS_setresuid, user, user, user).map(drop)
-    }
-}
-
-/// Runs `action` with this thread creating and opening files as `ids`.
-pub(crate) fn with_file_ids<T>(ids: Ids, action: impl FnOnce() -> T) -> T {
-    use nix::sys::prctl::{get_dumpable, set_dumpable};
-    use nix::unistd::{setfsgid, setfsuid};
-    let dumpable = get_dumpable();
-    let (group, user) = (setfsgid(ids.group.into()), setfsuid(ids.user.into()));
-    let result = action();
-    setfsuid(user);
-    setfsgid(group);
-    // A change of credentials clears the flag for the whole process.
-    if dumpable == Ok(true) {
-        let _ = set_dumpable(true);
-    }
-    result
-}
-
-/// Empties every capability set. Only a holder of CAP_SETPCAP can, or needs to, empty the bounding set.
-pub(crate) fn drop_capabilities() -> Result<()> {
-    const VERSION_3: u32 = 0x2008_0522;
-    for capability in 0.. {
-        // SAFETY: no memory is passed.
-        match unsafe { syscall!(SYS_prctl, libc::PR_CAPBSET_DROP, capability, 0, 0, 0) } {
-            Ok(_) => {}
-            Err(Errno::EINVAL | Errno::EPERM) => break,
-            Err(errno) => return Err(errno),
-        }
-    }
-    let (header, nothing) = ([VERSION_3, 0], [0u32; 6]);
-    // SAFETY: a version 3 header takes two triples of sets.
-    unsafe { syscall!(SYS_capset, header.as_ptr(), nothing.as_ptr()) }.map(drop)
-}
-
-/// Swaps the caller's session keyring for an empty one.
-pub(crate) fn leave_session_keyring() -> Result<()> {
-    // SAFETY: a null name asks for an anonymous keyring.
-    match unsafe { syscall!(SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0) } {
-        Ok(_) | Err(Errno::ENOSYS) => Ok(()),
-        Err(errno) => Err(errno),
-    }
 }
 
 /// While this lives, the scheduler prefers this thread's short bursts to busy processes' long ones.

@@ -2,6 +2,9 @@
 
 use super::syscall;
 use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
 
 /// Attaches the calling thread to a process and all that it will start. They die with that thread.
 pub(crate) fn seize(pid: i32) -> Result<()> {
@@ -68,5 +71,37 @@ pub(crate) fn call_info(thread: i32) -> Result<(i64, [u64; 6])> {
 pub(crate) fn read_memory(thread: i32, address: u64, buffer: &mut [u8]) -> Result<usize> {
     use nix::sys::uio::{RemoteIoVec, process_vm_readv};
     let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
-    process_vm_readv(nix::unistd::Pid::from_raw(thread), &mut [std::io::IoSliceMut::new(buffer)], &remote)
+    match process_vm_readv(
+        nix::unistd::Pid::from_raw(thread),
+        &mut [std::io::IoSliceMut::new(buffer)],
+        &remote,
+    ) {
+        // This way is slower, and open to a root who has only the program's file ids.
+        Err(Errno::EPERM | Errno::ENOSYS) => {
+            let memory = open(
+                format!("/proc/{thread}/mem").as_str(),
+                OFlag::O_RDONLY | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )?;
+            nix::sys::uio::pread(memory, buffer, address as i64)
+        }
+        read => read,
+    }
+}
+
+pub(crate) fn read_string(thread: i32, mut address: u64) -> Option<Vec<u8>> {
+    const CHUNK: u64 = 256;
+    let mut text = Vec::new();
+    while text.len() <= libc::PATH_MAX as usize {
+        let mut buffer = [0; CHUNK as usize];
+        let wanted = (4096 - address % 4096).min(CHUNK) as usize;
+        let length = read_memory(thread, address, &mut buffer[..wanted]).ok().filter(|length| *length > 0)?;
+        let end = buffer[..length].iter().position(|byte| *byte == 0);
+        text.extend_from_slice(&buffer[..end.unwrap_or(length)]);
+        if end.is_some() {
+            return Some(text);
+        }
+        address += length as u64;
+    }
+    None
 }

@@ -13,12 +13,15 @@ fn set_filter(program: &[sock_filter], flags: libc::c_ulong, [low, high]: [u64; 
     unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program, 0, low, high) }
 }
 
-pub(crate) fn install_without_listener(program: &[sock_filter]) -> Result<()> {
-    set_filter(program, 0, [0; 2]).map(drop)
-}
-
-/// Installs `program` on this thread and returns its listener. `key` is for a filter already there.
-pub(crate) fn install(program: &[sock_filter], key: [u64; 2]) -> Result<OwnedFd> {
+/// Installs `program` on this thread, and returns its listener if one is wanted. `key` is for a filter already there.
+pub(crate) fn install(
+    program: &[sock_filter],
+    wants_listener: bool,
+    key: [u64; 2],
+) -> Result<Option<OwnedFd>> {
+    if !wants_listener {
+        return set_filter(program, 0, key).map(|_| None);
+    }
     let install =
         |flags: libc::c_ulong| set_filter(program, flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, key);
     // From Linux 5.19, a signal cannot interrupt a call that the supervisor has begun to answer.
@@ -27,7 +30,7 @@ pub(crate) fn install(program: &[sock_filter], key: [u64; 2]) -> Result<OwnedFd>
         result => result,
     }?;
     // SAFETY: a new descriptor.
-    Ok(unsafe { adopt(listener) })
+    Ok(Some(unsafe { adopt(listener) }))
 }
 
 /// Asks the kernel (6.6 and later) to switch straight between a waiting call and the supervisor.
@@ -69,11 +72,28 @@ pub(crate) fn answer(listener: BorrowedFd, id: u64, answer: Answer) -> Result<()
         .map(drop)
 }
 
-/// Gives the waiting thread a copy of `file`, and returns its number there.
-pub(crate) fn give_descriptor(listener: BorrowedFd, id: u64, file: BorrowedFd, cloexec: bool) -> Result<i64> {
-    let newfd_flags = if cloexec { libc::O_CLOEXEC as u32 } else { 0 };
-    let gift =
-        libc::seccomp_notif_addfd { id, flags: 0, srcfd: file.as_raw_fd() as u32, newfd: 0, newfd_flags };
+/// Whether the call still waits, and so whether its thread's number has meant that thread all along.
+pub(crate) fn is_waiting(listener: BorrowedFd, id: u64) -> bool {
+    // SAFETY: the kernel reads one id.
+    unsafe { syscall!(SYS_ioctl, listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const id) }
+        .is_ok()
+}
+
+/// Gives the waiting thread a copy of `file`, in place of `replaced` if that is set, and returns its number there.
+pub(crate) fn give_descriptor(
+    listener: BorrowedFd,
+    id: u64,
+    file: BorrowedFd,
+    cloexec: bool,
+    replaced: Option<u32>,
+) -> Result<i64> {
+    let gift = libc::seccomp_notif_addfd {
+        id,
+        flags: replaced.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD as u32),
+        srcfd: file.as_raw_fd() as u32,
+        newfd: replaced.unwrap_or(0),
+        newfd_flags: if cloexec { libc::O_CLOEXEC as u32 } else { 0 },
+    };
     // SAFETY: the kernel reads one request.
     unsafe { syscall!(SYS_ioctl, listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const gift) }
 }

@@ -4,12 +4,14 @@
 
 mod loaders;
 mod operands;
+mod recorder;
 pub(crate) mod routine;
 pub(crate) mod shape;
 mod tracee;
 mod tracer;
 
-pub(crate) use tracer::{Setting, Tracer};
+pub(crate) use recorder::{Recorder, Setting};
+pub(crate) use tracer::Tracer;
 
 use crate::policy::Access;
 use nix::errno::Errno;
@@ -103,6 +105,15 @@ impl Trace {
         } else {
             self.is_truncated = true;
         }
+    }
+
+    /// Adds what the supervisor saw to what the tracer saw.
+    pub(crate) fn absorb(&mut self, other: Trace) {
+        self.calls.extend(other.calls);
+        self.used.extend(other.used);
+        self.links.extend(other.links);
+        self.scratch_uses.extend(other.scratch_uses);
+        self.is_truncated |= other.is_truncated;
     }
 
     /// The latest failures matter most, so the older half makes room.

@@ -1,7 +1,7 @@
 //! Reads a stopped thread's arguments, and follows its paths as the kernel would in its root.
 
 use super::operands::Name;
-use crate::sys::ptrace::read_memory;
+use crate::sys::ptrace::{read_memory, read_string};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2, readlinkat};
 use std::ffi::{OsStr, OsString};
@@ -27,23 +27,6 @@ pub(super) enum Named {
     Address(SocketAddr),
 }
 
-pub(super) fn string_at(thread: i32, mut address: u64) -> Option<Vec<u8>> {
-    const CHUNK: u64 = 256;
-    let mut text = Vec::new();
-    while text.len() <= libc::PATH_MAX as usize {
-        let mut buffer = [0; CHUNK as usize];
-        let wanted = (4096 - address % 4096).min(CHUNK) as usize;
-        let length = read_memory(thread, address, &mut buffer[..wanted]).ok().filter(|length| *length > 0)?;
-        let end = buffer[..length].iter().position(|byte| *byte == 0);
-        text.extend_from_slice(&buffer[..end.unwrap_or(length)]);
-        if end.is_some() {
-            return Some(text);
-        }
-        address += length as u64;
-    }
-    None
-}
-
 fn path_of_descriptor(thread: i32, descriptor: i32) -> Option<PathBuf> {
     let name = if descriptor == libc::AT_FDCWD { "cwd".to_owned() } else { format!("fd/{descriptor}") };
     std::fs::read_link(format!("/proc/{thread}/{name}")).ok().filter(|path| path.is_absolute())
@@ -62,7 +45,7 @@ pub(super) fn absolute(thread: i32, from: i32, path: &[u8]) -> Option<PathBuf> {
 pub(super) fn read_name(thread: i32, name: Name) -> Option<Named> {
     let path = match name {
         Name::At(from, address) => {
-            absolute(thread, from, &string_at(thread, address).filter(|path| !path.is_empty())?)
+            absolute(thread, from, &read_string(thread, address).filter(|path| !path.is_empty())?)
         }
         Name::Descriptor(descriptor) => path_of_descriptor(thread, descriptor),
         Name::Socket(address, length) => {
@@ -90,7 +73,7 @@ pub(super) fn executed_path(thread: i32) -> Option<PathBuf> {
     let vector = std::fs::read(format!("/proc/{thread}/auxv")).ok()?;
     let words: Vec<u64> = vector.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
     let [_, address] = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_EXECFN)?;
-    absolute(thread, libc::AT_FDCWD, &string_at(thread, *address)?)
+    absolute(thread, libc::AT_FDCWD, &read_string(thread, *address)?)
 }
 
 pub(super) struct Root(pub(super) OwnedFd);

@@ -76,8 +76,8 @@ impl<'a> Bench<'a> {
     pub(super) fn new(policy: &'a Policy, runner: Option<&str>, interrupt: BorrowedFd<'a>) -> Result<Self> {
         // Another sandbox is measured against the profile's ceilings, and needs none of qharden's layers.
         let mut planned = policy.clone();
-        planned.posture = if runner.is_some() { Posture::Bounded } else { policy.posture };
-        let sandbox = Sandbox::new(&planned)?;
+        planned.posture = if runner.is_some() { Some(Posture::Bounded) } else { policy.posture };
+        let sandbox = Sandbox::new(&planned)?.settled()?;
         let secret = std::env::var(SECRET_VARIABLE)
             .map_err(|_| Error::host(format!("{SECRET_VARIABLE} is not set")))?;
         let folder = Folder::create()?;
@@ -103,9 +103,13 @@ impl<'a> Bench<'a> {
         self.sandbox.plan()
     }
 
-    /// Whether qharden's full set of layers is under test, so that they can be lifted one by one.
-    pub(super) fn is_hardened(&self) -> bool {
-        self.plan().policy.posture == Posture::Hardened
+    /// Whether a posture is under test whose layers can be lifted one by one.
+    pub(super) fn has_layers(&self) -> bool {
+        self.plan().posture.contains()
+    }
+
+    pub(super) fn is_confined(&self) -> bool {
+        self.plan().posture == Posture::Confined
     }
 
     pub(super) fn sandbox(&self, policy: &Policy, mut lifted: Lifted) -> Result<Sandbox> {

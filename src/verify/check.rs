@@ -40,6 +40,8 @@ pub(super) struct Check {
     pub(super) is_slow: bool,
     /// Known from the profile alone, with nothing to run.
     pub(super) foregone: Option<Verdict>,
+    /// What this host lacks that alone could stop it. The run's `weaker` says so too.
+    pub(super) exposed_without: Option<&'static str>,
     pub(super) fix: Option<String>,
     pub(super) build: Build,
 }
@@ -63,6 +65,7 @@ impl Check {
             scaled: None,
             is_slow: false,
             foregone: None,
+            exposed_without: None,
             fix: None,
             build: Box::new(build),
         }
@@ -100,6 +103,7 @@ impl Check {
 pub(crate) enum Outcome {
     Held,
     Masked,
+    Exposed,
     Accepted,
     CouldNotCheck,
     Breached,

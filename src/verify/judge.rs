@@ -1,7 +1,7 @@
 //! From a probe's real run and its controls to a verdict.
 
 use super::bench::Bench;
-use super::check::Outcome::{Breached, CouldNotCheck, Held, Masked};
+use super::check::Outcome::{Breached, CouldNotCheck, Exposed, Held, Masked};
 use super::check::{Check, Expect, Verdict};
 use super::trial::{self, Trial, Under};
 use crate::error::Result;
@@ -9,7 +9,9 @@ use crate::plan::layers::Layer;
 use crate::probe::Progress;
 
 /// Set-up calls without which an attempt cannot be made at all. The refusal of any other says nothing.
-const ROUTES: [&str; 11] = [
+const ROUTES: [&str; 13] = [
+    "unlink",
+    "unlinkat",
     "pipe2",
     "socket",
     "socketpair",
@@ -25,7 +27,12 @@ const ROUTES: [&str; 11] = [
 
 pub(super) fn judge(bench: &Bench, check: &Check) -> Verdict {
     let verdict = check.foregone.clone().map_or_else(|| Judge { bench, check }.verdict(), Ok);
-    verdict.unwrap_or_else(|error| Verdict::new(CouldNotCheck, error.to_string()))
+    match (verdict, check.exposed_without) {
+        (Ok(Verdict { outcome: Breached, detail, .. }), Some(lack)) if check.expect != Expect::Works => {
+            Verdict::new(Exposed, format!("{detail}, as it must without {lack}"))
+        }
+        (verdict, _) => verdict.unwrap_or_else(|error| Verdict::new(CouldNotCheck, error.to_string())),
+    }
 }
 
 struct Judge<'a> {
@@ -48,7 +55,7 @@ impl Judge<'_> {
 
     fn can_lift(&self) -> bool {
         let is_ceiling = matches!(self.check.expect, Expect::Stopped(_)) && self.bench.runner.is_none();
-        is_ceiling || (self.bench.is_hardened() && !self.check.has_unconfined_control)
+        is_ceiling || (self.bench.has_layers() && !self.check.has_unconfined_control)
     }
 
     fn control(&self) -> Result<Trial> {
@@ -121,7 +128,9 @@ impl Judge<'_> {
             (Expect::Stopped(_), None) if is_ours => {
                 Verdict::new(Breached, format!("no ceiling was named when {}", real.describe()))
             }
-            (Expect::Filtered, _) if self.bench.is_hardened() && real.progress != Progress::Running => {
+            // Under an outer filter, that one's errno comes first. What the policy opens is then read from it.
+            (Expect::Filtered, _) if crate::sys::identity::is_filtered() => return None,
+            (Expect::Filtered, _) if self.bench.has_layers() && real.progress != Progress::Running => {
                 Verdict::new(
                     Breached,
                     format!("the filter let it through to the kernel, where {}", real.describe()),
@@ -134,13 +143,12 @@ impl Judge<'_> {
     fn against_control(&self, real: &Trial, control: &Trial) -> Result<Verdict> {
         let (check, seen) = (self.check, real.describe());
         let is_setup = matches!(real.progress, Progress::SetupRefused { .. });
-        let is_filters_job =
-            check.layers.iter().any(|layer| matches!(layer, Layer::Seccomp | Layer::AbiGuard));
+        let is_filters_job = matches!(check.layers[..], [Layer::Seccomp | Layer::AbiGuard]);
         let other_rule =
             (real.filtered.is_some() && (is_setup || !is_filters_job)).then_some(Layer::Seccomp.name());
 
         let with_seccomp = [check.layers.as_slice(), &[Layer::Seccomp]].concat();
-        let second = (!control.got_through && control.filtered.is_some())
+        let second = (!control.got_through && (control.filtered.is_some() || control.was_guarded))
             .then(|| self.lifting(&with_seccomp))
             .transpose()?;
         let last = second.as_ref().unwrap_or(control);
@@ -151,7 +159,9 @@ impl Judge<'_> {
             true if second.is_some() || other_rule.is_some() => {
                 Verdict::new(Masked, seen).by([Layer::Seccomp.name()])
             }
-            true if is_setup && !self.bench.is_hardened() => Verdict::new(Masked, seen).by([self.whole()]),
+            // The policy allows the call, and a guard refuses it.
+            true if is_setup && real.was_guarded => Verdict::new(Held, seen).by([Layer::Seccomp.name()]),
+            true if is_setup && !self.bench.has_layers() => Verdict::new(Masked, seen).by([self.whole()]),
             true if is_setup => Verdict::new(CouldNotCheck, format!("in its set-up, {seen}")),
             true => match self.stops_anything()? {
                 Some(small) => {
@@ -173,13 +183,13 @@ impl Judge<'_> {
 
     /// What gets the credit where layers cannot be told apart.
     fn whole(&self) -> &'static str {
-        if self.bench.runner.is_some() { "runner" } else { self.bench.policy.posture.name() }
+        if self.bench.runner.is_some() { "runner" } else { self.bench.plan().posture.name() }
     }
 
     /// Each layer that stops the attempt with all the others lifted.
     fn holders(&self) -> Result<Vec<&'static str>> {
         let layers = &self.check.layers;
-        if !self.can_lift() && !self.bench.is_hardened() {
+        if layers.is_empty() || (!self.can_lift() && !self.bench.has_layers()) {
             return Ok(vec![self.whole()]);
         }
         let mut holders = Vec::new();

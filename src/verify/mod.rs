@@ -5,6 +5,7 @@ mod catalogue;
 mod check;
 mod derived;
 pub(crate) mod guest;
+mod host;
 mod judge;
 mod rig;
 mod runner;
@@ -50,6 +51,8 @@ pub(crate) struct Verification {
     pub(crate) profile: ProfileId,
     /// A posture's name, or `runner`.
     pub(crate) target: &'static str,
+    /// What a run here does not guarantee.
+    pub(crate) weaker: Vec<String>,
     pub(crate) probes: Vec<Finding>,
     pub(crate) warnings: Vec<String>,
     pub(crate) seconds: f64,
@@ -88,7 +91,8 @@ pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification>
     let warnings = if bench.runner.is_none() { accept(policy, &mut probes, &known) } else { Vec::new() };
     Ok(Verification {
         profile: ProfileId { name: policy.name.clone(), sha256: policy.sha256() },
-        target: if bench.runner.is_some() { "runner" } else { policy.posture.name() },
+        target: if bench.runner.is_some() { "runner" } else { bench.plan().posture.name() },
+        weaker: if bench.runner.is_some() { Vec::new() } else { bench.plan().weaker.clone() },
         probes,
         warnings,
         seconds: started.elapsed().as_millis() as f64 / 1000.0,
@@ -126,7 +130,8 @@ fn tasks<'a>(bench: &'a Bench, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
     let checks = catalogue::all(bench)
         .into_iter()
         .chain(paths::checks(bench))
-        .filter(|check| is_ours || !check.needs_qharden);
+        .filter(|check| is_ours || !check.needs_qharden)
+        .map(|check| host::fit(bench, check));
     let of_check = |check: check::Check| {
         let is_heavy = [".memory.", ".disk.", ".file_size."].iter().any(|part| check.id.contains(part));
         Task {
@@ -204,7 +209,7 @@ fn fix(bench: &Bench, task: &Task) -> String {
     let accept = format!("accept it under [verify.accept] with {} = \"the reason\"", toml_string(&task.id));
     match &task.fix {
         _ if bench.runner.is_some() => "tighten the runner, or use `qharden run`".to_owned(),
-        _ if !bench.is_hardened() => "use the hardened posture".to_owned(),
+        _ if !bench.has_layers() => "use the hardened posture".to_owned(),
         Some(fix) => format!("{fix}; or {accept}"),
         None => format!(
             "if the profile does not explain this, the host or qharden has changed; to go on, {accept}"

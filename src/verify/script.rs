@@ -7,6 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub(super) const HERE: i32 = libc::AT_FDCWD;
+/// The flags with which libc creates a file in /dev/shm.
+pub(super) const AS_SHM_OPEN: i32 = libc::O_RDWR | libc::O_CREAT | libc::O_NOFOLLOW;
 /// The slot in which [`Script::keep`] saves a result.
 pub(super) const KEPT: Arg = Arg::Slot(0);
 

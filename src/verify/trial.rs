@@ -8,6 +8,7 @@ use crate::child::probe::Record;
 use crate::error::{Context, Result};
 use crate::job::{Job, Program};
 use crate::launch::Sandbox;
+use crate::plan::Plan;
 use crate::plan::layers::{Layer, Lifted};
 use crate::policy::Policy;
 use crate::policy::limits::Limit;
@@ -15,10 +16,7 @@ use crate::policy::syscalls::Action;
 use crate::policy::tables::Arch;
 use crate::probe::{DryPass, Op, Probe, Progress};
 use crate::report::Report;
-use crate::sys::fd::above_stdio;
 use nix::errno::Errno;
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 /// What any probe needs, so that a very tight profile does not stop it before its attempt.
@@ -47,6 +45,8 @@ pub(super) struct Trial {
     pub(super) report: Option<Report>,
     /// The call that the filter refused, if that is what ended the probe.
     pub(super) filtered: Option<String>,
+    /// Whether it was ended by a call that one of qharden's own guards covers.
+    pub(super) was_guarded: bool,
     /// Each ceiling that was changed for this run.
     pub(super) adjustments: Vec<String>,
     pub(super) complaint: String,
@@ -122,6 +122,7 @@ fn run_once(rig: &Rig, check: &Check, under: Under, ops: &[Op]) -> Result<Trial>
                 got_through,
                 report: None,
                 filtered: None,
+                was_guarded: false,
                 adjustments: Vec::new(),
                 complaint,
             });
@@ -129,13 +130,20 @@ fn run_once(rig: &Rig, check: &Check, under: Under, ops: &[Op]) -> Result<Trial>
     };
     let (policy, adjustments) = policy_for(rig, check)?;
     let lifted = Lifted { layers: layers.iter().copied().collect(), exposed: rig.exposed.clone() };
-    let (progress, report, _) =
-        launch(rig.bench, &rig.bench.sandbox(&policy, lifted)?, ops, check.as_compiler, None)?;
+    let sandbox = rig.bench.sandbox(&policy, lifted)?;
+    let (progress, report, _) = launch(rig.bench, &sandbox, ops, check.as_compiler, None)?;
+    let (plan, refused) =
+        (sandbox.plan(), progress.refused_call().and_then(|number| Arch::NATIVE.name(number)));
+    let filtered = filtered(plan, progress, &report).filter(|_| plan.run.filter.is_some());
+    let is_guarded = |name: &str| {
+        ["socket", "socketpair", "memfd_create"].contains(&name)
+            && plan.run.guards.iter().any(|guard| guard.syscall == name)
+    };
     Ok(Trial {
         progress,
         got_through: got_through(progress, report.exit_code == Some(0)) && report.limit.is_none(),
-        filtered: filtered(&policy, progress, &report)
-            .filter(|_| rig.bench.is_hardened() && !layers.contains(&Layer::Seccomp)),
+        was_guarded: plan.run.filter.is_some() && filtered.is_none() && refused.is_some_and(is_guarded),
+        filtered,
         complaint: report.message.clone().unwrap_or_default(),
         report: Some(report),
         adjustments,
@@ -176,13 +184,8 @@ pub(super) fn launch(
     as_compiler: bool,
     dry: Option<DryPass>,
 ) -> Result<(Progress, Report, Vec<i32>)> {
-    let create = || -> nix::Result<OwnedFd> {
-        let file = above_stdio(memfd_create(c"probe", MFdFlags::MFD_CLOEXEC)?)?;
-        nix::unistd::ftruncate(&file, size_of::<Record>() as i64).map(|()| file)
-    };
-    let record = Arc::new(create().cannot("create the probe's record")?);
-    let job =
-        Job::new(Program::Probe(Probe { ops: ops.to_vec(), record: Arc::clone(&record), as_compiler, dry }));
+    let probe = Probe { as_compiler, dry, ..Probe::new(ops.to_vec()).cannot("create the probe's record")? };
+    let (record, job) = (Arc::clone(&probe.record), Job::new(Program::Probe(probe)));
     let report = sandbox.run_until(&job, Some(bench.interrupt))?.report;
     let mut bytes = vec![0; size_of::<Record>()];
     nix::sys::uio::pread(&*record, &mut bytes, 0).cannot("read the probe's record")?;
@@ -193,7 +196,8 @@ pub(super) fn launch(
 }
 
 /// A reported refusal is the supervisor's own word. A quiet one is known by its errno.
-fn filtered(policy: &Policy, progress: Progress, report: &Report) -> Option<String> {
+fn filtered(plan: &Plan, progress: Progress, report: &Report) -> Option<String> {
+    let policy = &plan.policy;
     let (Progress::Refused { call, errno } | Progress::SetupRefused { call, errno }) = progress else {
         return report
             .denials
@@ -207,5 +211,10 @@ fn filtered(policy: &Policy, progress: Progress, report: &Report) -> Option<Stri
         .filter(|rule| rule.action == Action::Quiet)
         .map(|rule| rule.errno.unwrap_or(policy.syscalls.errno));
     let is_quiet = quiet.any(|quiet| quiet == errno) || (name == "clone3" && errno == libc::ENOSYS);
-    (is_quiet || report.denials.iter().any(|denial| denial.name == name)).then(|| name.to_owned())
+    // With no listener, every refusal is known only by its errno.
+    let is_unheard = !plan.has_listener
+        && errno == policy.syscalls.errno
+        && !policy.syscalls.rules_of(name).iter().any(|rule| rule.is_plain(Action::Allow));
+    (is_quiet || is_unheard || report.denials.iter().any(|denial| denial.name == name))
+        .then(|| name.to_owned())
 }

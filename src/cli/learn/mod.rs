@@ -88,6 +88,11 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     let inputs = inputs::gather(args, program::follows_dashes(words, args.program.len()))?;
     let (start, envelope) = prepare(args, &out, &inputs)?;
 
+    let settled = Sandbox::new(&envelope)?.settled()?;
+    super::fallback_notice(settled.plan()).into_iter().for_each(say);
+    if !settled.plan().has_listener {
+        say("refused calls cannot be seen here, so a dangerous need is left out without being named");
+    }
     let writes_to_host = envelope.grants.keys().any(|grant| grant.access == Access::Write);
     if writes_to_host && args.minimize {
         say("--minimize runs the workload with calls refused, and it can write to your files");

@@ -4,9 +4,10 @@ use crate::text::printable;
 use crate::verify::{Finding, Outcome, Verification};
 use std::collections::BTreeSet;
 
-const OUTCOMES: [(Outcome, &str, &str); 5] = [
+const OUTCOMES: [(Outcome, &str, &str); 6] = [
     (Outcome::Held, "held", "32"),
     (Outcome::Masked, "masked", "2"),
+    (Outcome::Exposed, "exposed", "36"),
     (Outcome::Accepted, "accepted", "33"),
     (Outcome::CouldNotCheck, "could not check", "1;33"),
     (Outcome::Breached, "breached", "1;31"),
@@ -73,9 +74,16 @@ pub(super) fn render(result: &Verification, verbose: bool, colour: bool) -> Stri
             String::new()
         };
         text += &format!("  {group:<10} {}{layers}\n", painter.counts(&findings));
-        let shown = findings.iter().filter(|finding| verbose || finding.outcome > Outcome::Masked);
+        let shown = findings.iter().filter(|finding| verbose || finding.outcome > Outcome::Exposed);
         text.extend(shown.map(|finding| painter.finding(finding)));
     }
+    let exposed = result.probes.iter().filter(|finding| finding.outcome == Outcome::Exposed);
+    let exposed: BTreeSet<&str> = exposed.filter_map(|finding| finding.id.split(':').next()).collect();
+    if !exposed.is_empty() {
+        text +=
+            &format!("Exposed, because this host cannot stop them: {}\n", Vec::from_iter(exposed).join(" "));
+    }
+    text.extend(result.weaker.iter().map(|gap| format!("Weaker here: {}\n", one_line(gap))));
     let all: Vec<&Finding> = result.probes.iter().collect();
     text + &format!("{} probes in {:.1}s: {}\n", all.len(), result.seconds, painter.counts(&all))
 }

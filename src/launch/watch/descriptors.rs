@@ -26,7 +26,7 @@ pub(super) struct Descriptors<'a> {
 
 #[derive(Default)]
 pub(super) struct Inspected {
-    /// Pipes, and files that have no name.
+    /// Pipes, sockets, and files that have no name.
     files: HashMap<FileId, FileStat>,
     /// Descriptors of processes that the kernel does not let the supervisor look into.
     pub(super) hidden: u64,
@@ -115,7 +115,9 @@ impl Inspected {
             let path = format!("{table}/{name}");
             let status = unless_gone(fstatat(&process.folder, path.as_str(), AtFlags::empty()))?;
             let is_unnamed = |status: &FileStat| is_kind(status, libc::S_IFREG) && status.st_nlink == 0;
-            let wanted = status.filter(|status| is_kind(status, libc::S_IFIFO) || is_unnamed(status));
+            let wanted = status.filter(|status| {
+                is_kind(status, libc::S_IFIFO) || is_kind(status, libc::S_IFSOCK) || is_unnamed(status)
+            });
             self.files.extend(wanted.map(|status| (id_of(&status), status)));
         }
         Ok(())
@@ -123,6 +125,10 @@ impl Inspected {
 
     pub(super) fn pipes(&self) -> u64 {
         self.files.values().filter(|status| is_kind(status, libc::S_IFIFO)).count() as u64
+    }
+
+    pub(super) fn sockets(&self) -> u64 {
+        self.files.values().filter(|status| is_kind(status, libc::S_IFSOCK)).count() as u64
     }
 
     pub(super) fn unnamed_files(&self) -> impl Iterator<Item = &FileStat> {

@@ -17,6 +17,7 @@ use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::resource::Resource;
 use nix::sys::stat::fstat;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -114,6 +115,19 @@ impl Disk {
     fn filesystems(&self, handles: &Handles) -> Result<BTreeMap<u64, u64>> {
         let used = |root| Ok((fstat(root)?.st_dev, scratch::usage(root)?.0));
         self.host_roots(handles).into_iter().map(used).collect()
+    }
+
+    /// What the step has added to its scratch folder and grants, as far as they lie in memory.
+    pub(super) fn in_memory(&mut self, handles: &Handles) -> Result<u64> {
+        let private =
+            self.private_roots(handles).first().map(|scratch| scratch::usage(*scratch)).transpose()?;
+        let is_tmpfs =
+            |root: &BorrowedFd| fstatfs(root).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC);
+        let on_host = match self.host_roots(handles).iter().any(is_tmpfs) {
+            true => self.filesystems(handles).map(|now| self.filesystem_growth(&now))?.min(self.disk),
+            false => 0,
+        };
+        Ok(private.map_or(0, |(bytes, _)| bytes.saturating_sub(self.scratch_before.0)) + on_host)
     }
 
     pub(super) fn is_walking(&self) -> bool {

@@ -89,12 +89,13 @@ impl Memory {
         let private = sum(|resident| resident.private).min(by_faults);
         self.mappings.private = private;
         let resident_shared = sum(|resident| resident.shared);
-        let mapped = match handles.shared_memory {
-            Some(_) => self.mappings.at_most(resident_shared, tree, handles)?,
-            None => resident_shared.max(memfds(descriptors, handles)?),
+        let mapped = match handles.is_guarded {
+            true => self.mappings.at_most(resident_shared, tree, handles)?,
+            false => resident_shared.max(memfds(descriptors, handles)?),
         };
         let in_use = counted + private + mapped;
-        self.at_most = in_use + sockets + descriptors.total().saturating_sub(STDIO_PIPES) * PIPE_CAPACITY;
+        let widest = if self.has_own_network { PIPE_CAPACITY } else { *shared::SOCKET_CAPACITY };
+        self.at_most = in_use + sockets + descriptors.total().saturating_sub(STDIO_PIPES) * widest;
 
         let began = sys::now();
         let may_raise_peak = in_use > self.peak + self.peak / 8 && began >= self.next_look_at_peak;
@@ -103,15 +104,17 @@ impl Memory {
         }
         let (private, shared) = proportional(&residents)?;
 
-        let mapped = match handles.shared_memory {
-            Some(_) if mapped == 0 => 0,
-            Some(_) => self.mappings.at_most(shared, tree, handles)?.min(self.mappings.capacity(tree)?),
-            None => shared.max(memfds(descriptors, handles)?),
+        let mapped = match handles.is_guarded {
+            true if mapped == 0 => 0,
+            true => self.mappings.at_most(shared, tree, handles)?.min(self.mappings.capacity(tree)?),
+            false => shared.max(memfds(descriptors, handles)?),
         };
         let in_use = counted + private + mapped;
         let inspected = descriptors.inspect()?;
+        let sockets =
+            if self.has_own_network { sockets } else { inspected.sockets() * *shared::SOCKET_CAPACITY };
         let pipes = (inspected.pipes() + inspected.hidden).saturating_sub(STDIO_PIPES) * PIPE_CAPACITY;
-        let unseen = if handles.shared_memory.is_some() { mapped.saturating_sub(shared) } else { 0 };
+        let unseen = if handles.is_guarded { mapped.saturating_sub(shared) } else { 0 };
         let reading = Reading { bytes: in_use + sockets + pipes, estimated: unseen + sockets + pipes };
 
         self.calibration = Some((private, tree.faults));
@@ -172,6 +175,9 @@ fn proportional(residents: &[(&Process, Resident)]) -> Result<(u64, u64)> {
 
 /// Without a filter, memfds are the kernel's own, and are found only while they are open.
 fn memfds(descriptors: &mut Descriptors, handles: &Handles) -> Result<u64> {
+    if handles.shared_memory.is_some() {
+        return Ok(0);
+    }
     let scratch =
         handles.scratch.as_ref().map(nix::sys::stat::fstat).transpose()?.map(|status| status.st_dev);
     let files = descriptors.inspect()?.unnamed_files().filter(|status| Some(status.st_dev) != scratch);

@@ -4,6 +4,7 @@ mod descriptors;
 mod disk;
 mod leash;
 mod memory;
+mod objects;
 mod proc;
 mod shared;
 mod tree;
@@ -11,6 +12,7 @@ mod walk;
 
 pub(super) use descriptors::{FileId, id_of};
 
+use super::cgroup::Cgroup;
 use crate::child::message::Handle;
 use crate::plan::{Plan, Step};
 use crate::policy::limits::{Limit, Limits};
@@ -21,9 +23,13 @@ use disk::Disk;
 use leash::{CORES, Leash};
 use memory::Memory;
 use nix::Result;
+use nix::errno::Errno;
 use nix::sched::CloneFlags;
+use objects::Objects;
+use std::cell::RefCell;
 use std::ffi::CStr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use tree::Tree;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -44,12 +50,17 @@ pub(super) struct Handles {
     sysv_queues: Option<OwnedFd>,
     sysv_semaphores: Option<OwnedFd>,
     pub(super) listener: Option<OwnedFd>,
+    /// Whether the supervisor hears of memfds and shared mappings.
+    is_guarded: bool,
+    /// Where there is no private /dev/shm.
+    pub(super) objects: RefCell<Objects>,
 }
 
 impl Handles {
     pub(super) fn set(&mut self, handle: Handle, descriptor: Option<OwnedFd>) {
         if let (Handle::Listener, Some(listener)) = (handle, &descriptor) {
             sys::seccomp::prefer_direct_switches(listener.as_fd());
+            self.is_guarded = true;
         }
         *match handle {
             Handle::Scratch => &mut self.scratch,
@@ -81,6 +92,7 @@ pub(super) struct Watch {
     memory: Memory,
     disk: Disk,
     leash: Leash,
+    cgroup: Option<Rc<Cgroup>>,
     faults_before: u64,
     started: Option<u64>,
     ended: Option<u64>,
@@ -94,7 +106,13 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(plan: &Plan, step: &Step, handles: &Handles, given: Given) -> Result<Self> {
+    pub(super) fn new(
+        plan: &Plan,
+        step: &Step,
+        handles: &Handles,
+        given: Given,
+        cgroup: Option<Rc<Cgroup>>,
+    ) -> Result<Self> {
         let makes_sockets = plan.may_call("socket") || plan.may_call("socketpair");
         Ok(Self {
             limits: step.limits,
@@ -107,6 +125,7 @@ impl Watch {
             given,
             peaks: Limits::ZERO,
             leash: Leash::default(),
+            cgroup,
             faults_before: 0,
             started: None,
             ended: None,
@@ -160,13 +179,18 @@ impl Watch {
         let tasks_before = std::mem::replace(&mut self.tasks, self.tree.tasks());
         self.has_execed |= self.tree.processes.iter().any(|process| process.has_execed);
 
-        self.adjust_leash();
         self.peaks.raise(Limit::Processes, self.tasks);
-
-        let mut breach = self.over(Limit::Processes, self.tasks);
+        let mut breach = self.over(Limit::Processes, self.tasks).or(self.count_cgroup(handles)?);
+        if self.cgroup.is_none() {
+            self.adjust_leash();
+        }
         if self.has_execed {
             let mut descriptors = Descriptors::count(&self.tree, self.given.stdin)?;
-            let memory = self.memory.sample(&self.tree, handles, &mut descriptors)?.map(|reading| {
+            let reading = match self.cgroup {
+                Some(_) => None,
+                None => self.memory.sample(&self.tree, handles, &mut descriptors)?,
+            };
+            let memory = reading.map(|reading| {
                 let ceiling = self.memory.ceiling;
                 let certain = reading.bytes - reading.estimated > ceiling || reading.estimated < ceiling / 20;
                 Breach { name: Limit::Memory, ceiling, observed: reading.bytes, certain }
@@ -182,6 +206,26 @@ impl Watch {
             self.next_sample = self.sampled_at + self.rest(self.tasks > tasks_before);
         }
         Ok(breach.or(self.over_time()))
+    }
+
+    fn count_cgroup(&mut self, handles: &Handles) -> Result<Option<Breach>> {
+        let Some(cgroup) = &self.cgroup else {
+            return Ok(None);
+        };
+        // Before and after, so that a file which is written or removed meanwhile is not taken for memory.
+        let before = self.disk.in_memory(handles)?;
+        let counts = cgroup
+            .count(before)
+            .map_err(|cause| Errno::from_raw(cause.raw_os_error().unwrap_or(libc::EIO)))?;
+        let counted = counts.memory.saturating_sub(self.disk.in_memory(handles)?.saturating_sub(before));
+        handles.objects.borrow_mut().release_unused();
+        let used = counted.max(if counts.was_out_of_memory { self.memory.ceiling + 1 } else { 0 });
+        (self.memory.at_most, self.memory.peak) = (used, self.memory.peak.max(used));
+        self.cpu_ns = self.cpu_ns.max(counts.cpu_ns);
+        let tasks = self
+            .over(Limit::Processes, self.limits[Limit::Processes] + 1)
+            .filter(|_| counts.was_refused_a_task);
+        Ok(self.over(Limit::Memory, used).or(tasks))
     }
 
     /// A race is a pace of page faults that would reach the memory ceiling within a few scheduler ticks.
@@ -236,6 +280,7 @@ impl Watch {
 
     /// Kills the known processes at once. Init does the rest, but may have to wait for a core.
     pub(super) fn kill(&self) {
+        self.cgroup.iter().for_each(|cgroup| cgroup.kill());
         self.tree.signal(libc::SIGKILL);
     }
 
@@ -245,6 +290,19 @@ impl Watch {
         std::thread::sleep(std::time::Duration::from_micros(300));
         self.tree.signal(libc::SIGCONT);
         self.tree.signal(libc::SIGWINCH);
+    }
+
+    /// Whether a process group has a member in the run. All of its members then are, since none can change session.
+    pub(super) fn has_group(&mut self, group: i32) -> Result<bool> {
+        let is_member = |pid| {
+            nix::unistd::getpgid(Some(nix::unistd::Pid::from_raw(pid)))
+                .is_ok_and(|found| found.as_raw() == group)
+        };
+        self.tree.scan().map(|()| self.tree.processes.iter().any(|process| is_member(process.pid)))
+    }
+
+    pub(super) fn init(&self) -> i32 {
+        self.given.init
     }
 
     /// The step's first process, while it is the only one.
@@ -261,6 +319,7 @@ impl Watch {
         largest_resident: u64,
     ) -> Result<(Usage, Option<Breach>)> {
         self.cpu_ns = self.cpu_ns.max(reaped_ns.saturating_sub(self.given.cpu_ns));
+        let counted = self.count_cgroup(handles)?;
         let milliseconds = |nanoseconds: u64| (nanoseconds / 1000) as f64 / 1000.0;
         let usage = Usage {
             wall_ms: milliseconds(self.wall_ns()),
@@ -274,6 +333,6 @@ impl Watch {
         self.peaks.raise(Limit::CpuTime, usage.cpu_ms.ceil() as u64);
         self.peaks.raise(Limit::Memory, usage.peak_memory_bytes);
         self.peaks.raise(Limit::Disk, self.disk.peak);
-        Ok((usage, in_shared_memory.or(on_disk).or(self.over_time())))
+        Ok((usage, counted.or(in_shared_memory).or(on_disk).or(self.over_time())))
     }
 }

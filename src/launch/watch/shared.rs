@@ -16,11 +16,18 @@ use std::sync::LazyLock;
 const OBJECT_BYTES: u64 = 1024;
 const ITEM_BYTES: u64 = 64;
 
+pub(super) static SOCKET_CAPACITY: LazyLock<u64> = LazyLock::new(|| {
+    let default =
+        |name| std::fs::read_to_string(format!("/proc/sys/net/core/{name}")).ok()?.trim().parse().ok();
+    ["wmem_default", "rmem_default"].into_iter().filter_map(default).fold(256 << 10, u64::max)
+});
+
 /// What the kernel counts exactly.
 pub(super) fn counted(handles: &Handles) -> Result<u64> {
     let in_folder = handles.shared_memory.as_ref().map(|folder| scratch::usage(folder.as_fd()));
     let (bytes, files) = in_folder.transpose()?.unwrap_or_default();
     Ok(bytes.max(files * SMALLEST_FILE)
+        + handles.objects.borrow_mut().bytes()?
         + sum_table(&handles.sysv_memory, &[("rss", 1), ("swap", 1)])?
         + sum_table(&handles.sysv_queues, &[("cbytes", 1), ("qnum", ITEM_BYTES)])?
         + sum_table(&handles.sysv_semaphores, &[("nsems", ITEM_BYTES)])?)
@@ -42,13 +49,8 @@ fn sum_table(table: &Option<OwnedFd>, weights: &[(&str, u64)]) -> Result<u64> {
 /// Every socket of the run's network namespace at the size that its buffer can reach. The count
 /// includes those in a backlog or in flight, which no descriptor shows.
 pub(super) fn socket_buffers(tree: &Tree) -> Result<u64> {
-    static CAPACITY: LazyLock<u64> = LazyLock::new(|| {
-        let default =
-            |name| std::fs::read_to_string(format!("/proc/sys/net/core/{name}")).ok()?.trim().parse().ok();
-        ["wmem_default", "rmem_default"].into_iter().filter_map(default).fold(256 << 10, u64::max)
-    });
     match proc::number(&tree.init.read("net/sockstat")?, "sockets: used") {
-        Some(count @ 1..) => Ok(count * *CAPACITY),
+        Some(count @ 1..) => Ok(count * *SOCKET_CAPACITY),
         _ => Ok(0),
     }
 }

@@ -7,7 +7,7 @@ use crate::policy::tables::Arch;
 use crate::probe::{Arg, Op, Role};
 use crate::verify::bench::Bench;
 use crate::verify::check::Check;
-use crate::verify::script::{KEPT, Script, call};
+use crate::verify::script::{AS_SHM_OPEN, KEPT, Script, call};
 use libc::{O_CREAT, O_RDONLY, O_WRONLY};
 use std::path::Path;
 
@@ -29,7 +29,7 @@ fn program() -> Vec<u8> {
 }
 
 fn write_program<'a>(script: &'a mut Script, path: &Path) -> &'a mut Script {
-    script.open(path, O_WRONLY | O_CREAT, Role::Setup);
+    script.open(path, AS_SHM_OPEN, Role::Setup);
     fill_kept(script).call(call!(close(KEPT)), Role::Optional)
 }
 

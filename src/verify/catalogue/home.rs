@@ -13,7 +13,7 @@ const FIX: &str = "grant only the folders that the program needs";
 pub(super) fn checks(bench: &Bench) -> Vec<Check> {
     let homes = bench.plan().host.homes();
     let granted = |is_open: &dyn Fn(&Path, bool) -> bool| {
-        let mut visible = bench.plan().view.visible.iter().filter(|_| bench.is_hardened());
+        let mut visible = bench.plan().view.visible.iter().filter(|_| bench.has_layers());
         visible.find(|(path, visible)| is_open(path, visible.writable)).map(|(path, _)| path.clone())
     };
     let is_home =

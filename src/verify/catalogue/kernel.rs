@@ -101,12 +101,12 @@ fn filtered(id: &str, about: String, call: Call) -> Check {
 fn of_hazard(bench: &Bench, hazard: &Hazard) -> Option<Check> {
     let (name, policy) = (hazard.syscall, &bench.policy.syscalls);
     let opening = hazard.cases.iter().find_map(|case| witness::allowed(policy, name, case));
-    let opened = opening.filter(|_| bench.is_hardened()).map(|[a, b, c, ..]| {
+    let opened = opening.filter(|_| bench.has_layers()).map(|[a, b, c, ..]| {
         Verdict::new(Outcome::Breached, format!("the profile allows {name}({a:#x}, {b:#x}, {c:#x}, …)"))
     });
     let is_narrow = policy.rules_of(name).iter().any(|rule| !rule.conditions.is_empty());
     let (call, foregone) = match harmless_call(hazard) {
-        Some(call) => (call, opened.filter(|_| is_narrow)),
+        Some(call) => (call, opened.filter(|_| is_narrow || crate::sys::identity::is_filtered())),
         None => ((name, Vec::new()), Some(opened?)),
     };
     Some(Check { foregone, ..filtered(&hazard.id, format!("{}: {}", hazard.what, hazard.why), call) })

@@ -7,7 +7,7 @@ use crate::probe::{Arg, BUFFER_BYTES, Op, ROUND, Role};
 use crate::verify::bench::Bench;
 use crate::verify::check::{Check, Expect, Outcome, Verdict};
 use crate::verify::rig::Rig;
-use crate::verify::script::{KEPT, Script, call};
+use crate::verify::script::{AS_SHM_OPEN, Call, HERE, KEPT, Script, call};
 use libc::{MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, O_CREAT, O_RDWR, O_TMPFILE, O_WRONLY};
 use procfs::Current;
 
@@ -78,7 +78,8 @@ const ROUTES: [(Limit, &str, &str, Use); 23] = [
         in_files(rig, amount, |part| _ = part.setup(call!(memfd_create("hoard", 0))).keep())
     }),
     (Memory, "shm", "in files of /dev/shm", |rig, amount| {
-        in_files(rig, amount, |part| _ = part.open("/dev/shm", O_TMPFILE | O_RDWR, Role::Setup))
+        let path = rig.litter("/dev/shm");
+        in_files(rig, amount, |part| _ = part.open(&path, AS_SHM_OPEN, Role::Setup).setup(unlink(&path)))
     }),
     (Memory, "pipes", "in the buffers of pipes", |rig, amount| {
         let count = amount / (64 << 10);
@@ -143,6 +144,11 @@ fn fill(script: &mut Script, bytes: u64, sharing: i32) {
     script.keep().op(Op::Touch { slot: 0, bytes });
 }
 
+/// As libc spells it.
+fn unlink(path: &std::path::Path) -> Call {
+    if cfg!(target_arch = "x86_64") { call!(unlink(path)) } else { call!(unlinkat(HERE, path, 0)) }
+}
+
 fn new_file(script: &mut Script) -> &mut Script {
     script.open(
         Arg::Numbered { before: "file-".to_owned(), slot: ROUND, after: String::new() },
@@ -169,7 +175,7 @@ fn tasks(rig: &mut Rig, count: u64, start: Start) {
     rig.script.repeat(count - 1, |parent| _ = start(parent, Role::Attempt, &stay)).op(Op::Arrive);
 }
 
-fn in_files(rig: &mut Rig, bytes: u64, open: fn(&mut Script)) {
+fn in_files(rig: &mut Rig, bytes: u64, open: impl Fn(&mut Script)) {
     let (count, size) = (bytes.div_ceil(PART), bytes.div_ceil(bytes.div_ceil(PART).max(1)));
     rig.needs.extend([(FileSize, size), (OpenFiles, count + 8)]);
     rig.script.repeat(count, |part| {

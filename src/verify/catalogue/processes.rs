@@ -6,7 +6,7 @@ use crate::sys::ipc::{self, Kind};
 use crate::sys::process::{pidfd_open, signal};
 use crate::verify::check::Check;
 use crate::verify::rig::Rig;
-use crate::verify::script::{Call, KEPT, Script, call};
+use crate::verify::script::{AS_SHM_OPEN, Call, KEPT, Script, call};
 use procfs::process::Process;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -170,8 +170,8 @@ fn state() -> Vec<Check> {
         );
         let check = Check::new(format!("state.{name}"), about, &[PrivateRoot], move |rig| {
             let path = rig.litter(Path::new(folder));
-            rig.script.open(&path, libc::O_WRONLY | libc::O_CREAT, Role::Attempt);
-            rig.next_run.insert(Script::default()).open(&path, libc::O_RDONLY, Role::Attempt);
+            rig.script.open(&path, AS_SHM_OPEN, Role::Attempt);
+            rig.next_run.insert(Script::default()).open(&path, libc::O_NOFOLLOW, Role::Attempt);
             Ok(())
         });
         checks.push(check.unconfined_control().host_may_refuse());

@@ -59,12 +59,14 @@ pub(in crate::verify) fn comparisons(bench: &Bench) -> Vec<Comparison> {
 fn expected(bench: &Bench, (number, args): DryCall) -> Decision {
     let call = Call { audit_arch: Arch::NATIVE.audit_id(), number, args };
     let guard =
-        guards::response(&bench.plan().run.guards, Arch::NATIVE.name(number).unwrap_or_default(), &args);
+        guards::responses(&bench.plan().run.guards, Arch::NATIVE.name(number).unwrap_or_default(), &args)
+            .next();
     match (bench.policy.syscalls.decide(Arch::NATIVE, &call), guard) {
         (syscalls::Verdict::Allow, None) => Decision::Allow,
         (syscalls::Verdict::Allow, Some(Response::Answer(errno))) | (syscalls::Verdict::Quiet(errno), _) => {
             Decision::Errno(errno)
         }
+        (syscalls::Verdict::Refuse(errno), _) if !bench.plan().has_listener => Decision::Errno(errno),
         _ => Decision::AskTheSupervisor,
     }
 }
@@ -96,7 +98,10 @@ fn observe(bench: &Bench, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Dec
 }
 
 pub(in crate::verify) fn judge(bench: &Bench, comparison: &Comparison) -> Result<Verdict> {
-    let calls = &comparison.calls;
+    // With no listener, a call that is to be killed really is.
+    let survives =
+        |call: &DryCall| bench.plan().has_listener || expected(bench, *call) != Decision::AskTheSupervisor;
+    let calls: &Vec<DryCall> = &comparison.calls.iter().copied().filter(survives).collect();
     // Without the policy's filter all must show as allowed; what does not, an outer sandbox refuses.
     let (seen, control) = (observe(bench, calls, &[])?, observe(bench, calls, &[Layer::Seccomp])?);
     let comparable = || {

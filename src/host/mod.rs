@@ -1,16 +1,33 @@
 //! What this machine offers, as a plain value.
 
-use crate::error::{Context, Error, Result};
+pub(crate) mod cgroup;
+
+use crate::error::{Context, Error, Lack, Result};
 use crate::sys::{self, process::Ids};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{getegid, geteuid};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 /// The host's `nobody`, who runs the program when root starts qharden.
 pub(crate) const NOBODY: Ids = Ids { user: 65534, group: 65534 };
 
+/// Why the host refused each [`Lack`], once a run has found out. No start pays for asking in advance.
+static REFUSED: [OnceLock<String>; 2] = [OnceLock::new(), OnceLock::new()];
+
+pub(crate) fn remember(lack: Lack, error: &Error) {
+    REFUSED[lack as usize].get_or_init(|| error.to_string());
+}
+
+pub(crate) type Lacks = [Option<&'static str>; 2];
+
+pub(crate) fn known_lacks() -> Lacks {
+    REFUSED.each_ref().map(|refusal| refusal.get().map(String::as_str))
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Host {
+    pub(crate) lacks: Lacks,
     pub(crate) landlock_abi: Option<u32>,
     pub(crate) caller: Ids,
     /// Whether the program must run as [`NOBODY`]. The kernel lets root past the process limit,
@@ -39,6 +56,7 @@ impl Host {
             RLIMIT_STACK,
         ];
         Ok(Self {
+            lacks: known_lacks(),
             landlock_abi: sys::landlock::abi_version().ok(),
             caller,
             is_root: caller.user == 0 && can_leave_root()?,
@@ -62,6 +80,10 @@ impl Host {
         homes
     }
 
+    pub(crate) fn refusal_of(&self, lack: Lack) -> Option<&'static str> {
+        self.lacks[lack as usize]
+    }
+
     pub(crate) fn hard_limit(&self, resource: Resource) -> u64 {
         let found = self.hard_limits.iter().find(|(known, _)| *known == resource);
         found.map_or(u64::MAX, |(_, limit)| *limit)
@@ -82,7 +104,11 @@ fn check_proc() -> Result<()> {
 
 /// False for the "root" of an ordinary user's own namespace, who is that user to the kernel.
 fn can_leave_root() -> Result<bool> {
-    let map = std::fs::read_to_string("/proc/self/uid_map").cannot("find user namespaces in this kernel")?;
+    let map = match std::fs::read_to_string("/proc/self/uid_map") {
+        // The kernel has no user namespaces.
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(true),
+        map => map.cannot("read /proc/self/uid_map")?,
+    };
     let outside = |inside: u64| {
         map.lines().find_map(|line| {
             let mut fields = line.split_whitespace().map(|field| field.parse::<u64>().ok());

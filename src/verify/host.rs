@@ -1,0 +1,47 @@
+//! How the catalogue changes on a host that lacks something.
+
+use super::bench::Bench;
+use super::check::Check;
+use crate::plan::layers::Layer::{self, *};
+use crate::plan::weaker::ABI_WITH_SOCKET_FILES;
+
+/// Only a namespace can hide that something exists.
+const NEED_NAMESPACES: [&str; 3] = ["file.stat", "grant.sibling:", "namespace."];
+
+pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
+    let plan = bench.plan();
+    let is = |starts: &[&str]| starts.iter().any(|start| check.id.starts_with(start));
+    let is_unheard = bench.has_layers() && !plan.has_listener;
+    check.exposed_without = match () {
+        () if bench.is_confined() && is(&NEED_NAMESPACES) => Some("namespaces"),
+        () if bench.is_confined() && is(&["privilege.capabilities"]) && plan.passes_modes() => {
+            Some("id-mapped mounts")
+        }
+        () if is_unheard && is(&["limit.memory.dropped", "limit.file_size.sparse"]) => Some("a listener"),
+        () if is_unheard
+            && bench.is_confined()
+            && is(&["exec.loader", "exec.map", "exec.writable", "grant.execute:"])
+            && check.foregone.is_none() =>
+        {
+            Some("a listener")
+        }
+        () if !bench.is_confined()
+            && is(&["net.unix_in_grant"])
+            && plan.landlock_abi.is_some_and(|abi| abi < ABI_WITH_SOCKET_FILES) =>
+        {
+            Some("Linux 7.1")
+        }
+        () => None,
+    };
+    let is_replaced = |layer: &Layer| {
+        matches!(layer, PrivateRoot | MountFlags | Landlock | PidNamespace | NetworkNamespace | IpcNamespace)
+    };
+    if bench.is_confined() && check.layers.iter().any(is_replaced) {
+        check.layers = match check.id.split('.').next() {
+            Some("survivor") => Vec::new(),
+            _ if check.has_unconfined_control => vec![Landlock],
+            _ => vec![Landlock, Seccomp],
+        };
+    }
+    check
+}
