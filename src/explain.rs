@@ -2,6 +2,7 @@
 
 use crate::launch::Observed;
 use crate::plan::paths::follow;
+use crate::plan::root::is_system;
 use crate::plan::{Plan, SCRATCH};
 use crate::policy::Access;
 use crate::policy::limits::Limit;
@@ -12,6 +13,24 @@ use crate::trace::{Failure, Target, Use, routine};
 use nix::errno::Errno::{self, *};
 use std::cmp::Reverse;
 use std::path::Path;
+
+const TO_SCRATCH: &str = "write to the scratch folder, or to a path under filesystem.write";
+
+/// The paths that were hidden and left out of [`refusals`] as routine, after the script had started.
+pub(crate) fn routine_paths(plan: &Plan, steps: &[Observed]) -> Vec<String> {
+    let of_step = |step: &Observed| -> Vec<String> {
+        let late = step
+            .trace
+            .failures
+            .iter()
+            .filter(|(_, seen)| seen.latest >= step.trace.script_opened_at.unwrap_or(0));
+        late.filter_map(|(failure, _)| refusal(plan, failure, step)).map(|denial| denial.name).collect()
+    };
+    let mut names: Vec<String> = steps.iter().flat_map(of_step).collect();
+    names.sort();
+    names.dedup();
+    names
+}
 
 /// The latest come first, as the likeliest cause of a failure.
 pub(crate) fn refusals(plan: &Plan, steps: &[Observed], has_failed: bool) -> Vec<Denial> {
@@ -88,6 +107,12 @@ fn refusal(plan: &Plan, failure: &Failure, step: &Observed) -> Option<Denial> {
             let (cause, fix) = path_refusal(plan, &step.scratch, path, *usage, errno)?;
             Some(denial("path", path.to_string_lossy().into_owned(), cause, fix))
         }
+        Target::Nothing if errno == EPERM && syscall.contains("kill") => Some(denial(
+            "process",
+            syscall.to_owned(),
+            "the target is not the run's",
+            "a run can signal only its own processes".to_owned(),
+        )),
         _ => None,
     }
 }
@@ -125,6 +150,13 @@ fn path_refusal(
             access.key()
         )
     };
+    if access == Access::Write
+        && is_system(path)
+        && !path.starts_with("/dev")
+        && [EROFS, EACCES].contains(&errno)
+    {
+        return Some(("the system's folders are read-only", TO_SCRATCH.to_owned()));
+    }
     let is_refusal = [EROFS, EACCES, EPERM, EXDEV].contains(&errno);
     if let Some((_, visible)) = plan.view.covering(path) {
         let needed = if usage == Use::Entry && !path.is_file() { path.parent()? } else { path };
@@ -169,10 +201,12 @@ fn path_refusal(
             .root
             .is_none()
             .then(|| ("a confined run has no /tmp", "write to $TMPDIR, the scratch folder".to_owned())),
-        Some("/" | "/dev") => Some((
-            "the root is read-only",
-            "write to the scratch folder, or to a path under filesystem.write".to_owned(),
-        )),
+        _ if access == Access::Write
+            && real.is_dir()
+            && (real.components().count() <= 2 || is_system(&real)) =>
+        {
+            Some(("the root is read-only", TO_SCRATCH.to_owned()))
+        }
         _ => Some(("it is on the host, and the profile does not show it", to_grant(needed))),
     }
 }

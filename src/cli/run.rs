@@ -118,15 +118,17 @@ fn tell(outcome: &Outcome, sandbox: &Sandbox, job: &Job) {
         report.limit.as_ref().is_some_and(|breach| job.args.iter().any(|arg| *arg == *breach.name.flag()));
     let misplaced = if is_misplaced { " (options go before the script)" } else { "" };
     let message = report.message.as_ref().map(|message| format!("{message}{misplaced}"));
-    let lines: Vec<String> = weaker.into_iter().chain(message.or(hint)).chain(explanation(report)).collect();
+    let lines: Vec<String> =
+        weaker.into_iter().chain(message.or(hint)).chain(explanation(outcome, sandbox)).collect();
     if outcome.stderr_ends_mid_line && !lines.is_empty() {
         super::print_to_stderr("\n");
     }
     lines.iter().for_each(say);
 }
 
-fn explanation(report: &Report) -> Vec<String> {
+fn explanation(outcome: &Outcome, sandbox: &Sandbox) -> Vec<String> {
     const MOST_SHOWN: usize = 20;
+    let report = &outcome.report;
     let Some(explained) = &report.explained else {
         return Vec::new();
     };
@@ -134,10 +136,16 @@ fn explanation(report: &Report) -> Vec<String> {
     let swallowed = report.denials.iter().filter(|_| report.status == Status::Ok);
     let all: Vec<&Denial> = explained.iter().chain(swallowed).collect();
     let line = |(rank, denial): (usize, &&Denial)| {
-        let lead = if rank == 0 && report.status == Status::Failed && denial.kind != "syscall" {
-            "likely cause"
-        } else {
-            "refused"
+        // A program that only asks whether a file is there is usually ready for a no.
+        let only_asks = denial
+            .detail
+            .as_deref()
+            .and_then(|detail| detail.split(' ').next())
+            .is_some_and(|call| call.contains("stat") || call.contains("access"));
+        let lead = match rank == 0 && report.status == Status::Failed && denial.kind != "syscall" {
+            true if only_asks => "possible cause",
+            true => "likely cause",
+            false => "refused",
         };
         let times = if denial.count > 1 { format!(" {} times", denial.count) } else { String::new() };
         let detail = denial.detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
@@ -146,7 +154,14 @@ fn explanation(report: &Report) -> Vec<String> {
     let mut lines: Vec<String> = all.iter().take(MOST_SHOWN).enumerate().map(line).collect();
     match all.len() {
         0 if report.status == Status::Ok || report.status == Status::Failed => {
-            lines.push("the sandbox refused nothing but routine probing".to_owned())
+            let routine = crate::explain::routine_paths(sandbox.plan(), &outcome.observed);
+            let listed = Vec::from_iter(routine.iter().take(4).map(quoted)).join(", ");
+            let listed = if listed.is_empty() || report.status == Status::Ok {
+                String::new()
+            } else {
+                format!(", such as for {listed}")
+            };
+            lines.push(format!("the sandbox refused nothing but routine probing{listed}"));
         }
         count if count > MOST_SHOWN => {
             lines.push(format!("and {} more, which --report lists", count - MOST_SHOWN))

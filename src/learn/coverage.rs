@@ -26,21 +26,14 @@ pub(crate) struct Coverage {
 impl Coverage {
     /// `last_growth` is out of `attempted`, which includes the runs that were not learned from.
     pub(super) fn new(runs: usize, alone: usize, last_growth: usize, attempted: usize) -> Option<Self> {
-        let miss_rate = alone as f64 / runs as f64;
+        let miss_rate = (runs >= FEWEST_RUNS).then(|| alone as f64 / runs as f64)?;
         // Each share that a two-sample score test would not tell from the estimate.
         let spread = Z_95 * Z_95 * VARIANCE_FACTOR / runs as f64;
         let (centre, reach) =
             (miss_rate + spread / 4.0, (spread * miss_rate + spread * spread / 16.0).sqrt());
         let low = (centre - reach).clamp(0.0, miss_rate);
         let is_growing = last_growth * 4 > attempted * 3;
-        (runs >= FEWEST_RUNS).then_some(Self {
-            runs,
-            miss_rate,
-            low,
-            high: (centre + reach).min(1.0),
-            last_growth,
-            is_growing,
-        })
+        Some(Self { runs, miss_rate, low, high: (centre + reach).min(1.0), last_growth, is_growing })
     }
 }
 

@@ -60,7 +60,7 @@ impl Document {
     pub(super) fn set(&mut self, path: &[&str], key: &str, value: &str, reason: Option<&str>) -> Result<()> {
         let ((table, is_inline), mut value) = (self.table(path)?, parsed(value)?);
         let old = table.get(key).and_then(Item::as_value).map(|old| raw(old.decor().suffix()));
-        let authors = old.filter(|old| old.contains('#') && !old.contains(super::draft::PEAK_MARK));
+        let authors = old.filter(|old| old.contains('#') && !super::draft::is_own_comment(old));
         let suffix = authors.or(reason.filter(|_| !is_inline).map(|reason| format!(" {}", comment(reason))));
         value.decor_mut().clear();
         suffix.into_iter().for_each(|suffix| value.decor_mut().set_suffix(suffix));

@@ -16,8 +16,20 @@ use crate::trace::shape::Shape;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-/// Tells a comment of ours on a ceiling from the author's.
-pub(super) const PEAK_MARK: &str = "the peak was";
+const PEAK_MARK: &str = "the peak was";
+
+/// Whether a comment on a ceiling is still as it was written here.
+pub(super) fn is_own_comment(comment: &str) -> bool {
+    let words = comment.trim().trim_start_matches("# ").split(' ');
+    let pattern: Vec<&str> =
+        words.map(|word| if word.starts_with(|c: char| c.is_ascii_digit()) { "N" } else { word }).collect();
+    [
+        "all that it was traced with; the peak was close",
+        "the minimum; the peak was at most N",
+        "N times headroom; the peak was at most N",
+    ]
+    .contains(&pattern.join(" ").as_str())
+}
 
 /// What the learned entries are added to.
 pub(crate) struct Start {
@@ -31,12 +43,18 @@ pub(crate) struct Start {
 }
 
 impl Start {
-    /// The head of a new profile. `extends` is as a profile would spell it, and `wanted` how scripts are started.
-    pub(crate) fn new_text(extends: Option<(&str, &Policy)>, wanted: &Policy) -> Result<String> {
-        let (mut document, empty) = (Document::new("version = 1\n")?, Policy::empty(String::new()));
-        let inherited = extends.map_or(&empty, |(_, base)| base);
+    /// `text`, or a new profile, told how to start scripts as `wanted` does. `extends` is as a profile would spell it.
+    pub(crate) fn head(
+        text: Option<&str>,
+        extends: Option<&str>,
+        base: Option<&Policy>,
+        wanted: &Policy,
+    ) -> Result<String> {
+        let (mut document, empty) =
+            (Document::new(text.unwrap_or("version = 1\n"))?, Policy::empty(String::new()));
+        let inherited = base.unwrap_or(&empty);
         let words = |words: &[String]| crate::profile::show::inline(&words.to_vec().into());
-        if let Some((name, _)) = extends {
+        if let Some(name) = extends {
             document.set(&[], "extends", &toml_string(name), None)?;
         }
         if let Some(path) =
@@ -79,15 +97,23 @@ pub(super) fn of(study: &Study) -> Result<Draft> {
             document.set(&["verify", "accept"], probe, "\"the workload runs files that it writes\"", None)?;
         }
     }
-    let text = if start.is_merge { document.text() } else { header(study, &notes) + &document.text() };
+    let head = match start.is_merge {
+        false => header(study, &notes),
+        true if study.replayed() == 0 => comment("Runs were merged into this that were NOT replayed.") + "\n",
+        true => String::new(),
+    };
+    let text = head + &document.text();
     Ok(Draft { policy: Policy::from_draft(&start.path, &text)?, text, notes })
 }
 
 fn header(study: &Study, notes: &[String]) -> String {
     let (runs, unused) = (study.tally.runs, study.unused_in_base());
-    let replay = if study.request.replays { "and replayed" } else { "and NOT replayed" };
     let mut paragraphs = vec![
-        format!("Learned by `qharden learn` from {runs} of {} runs, {replay}.", study.standards.len()),
+        format!(
+            "Learned by `qharden learn` from {runs} of {} runs, {}.",
+            study.standards.len(),
+            study.replay_claim()
+        ),
         coverage::describe(runs, study.coverage().as_ref()) + ".",
     ];
     paragraphs.extend(notes.iter().map(|note| format!("Note: {note}.")));
@@ -115,6 +141,14 @@ fn add_paths(document: &mut Document, study: &Study, notes: &mut Vec<String>) ->
             document.push(&["filesystem"], wanted.key(), &spelled, reason)?;
             if study.places.is_sensitive(path) {
                 notes.push(format!("granted {spelled} for {reason}, although it may hold secrets"));
+            } else if wanted == Access::Read && study.tally.only_seen.get(path) == Some(&true) {
+                notes.push(format!(
+                    "{spelled} was only looked at ({reason}), but to be seen it must be readable"
+                ));
+            } else if wanted == Access::Execute
+                && study.places.named.iter().any(|named| path.starts_with(named))
+            {
+                notes.push(format!("{spelled} was run ({reason}), so it is granted as executable"));
             }
         }
     }

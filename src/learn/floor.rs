@@ -3,7 +3,7 @@
 use crate::trace::shape::{Fate, Shape};
 
 const FLOOR: [(&str, &str); 7] = [
-    ("write writev", "printing"),
+    ("write writev dup2 dup3", "printing"),
     ("openat read close lseek newfstatat", "a traceback reads its source"),
     ("brk munmap mremap madvise futex", "libc's allocator and locks"),
     (
@@ -64,7 +64,8 @@ pub(super) fn calls() -> impl Iterator<Item = (Shape, &'static str)> {
     let terminal = [libc::TCGETS, libc::TCGETS2, libc::TIOCGWINSZ, libc::FIONBIO, libc::FIOCLEX]
         .map(|request| (shape("ioctl", &[0, request]), "printing"));
     let memory = ["mmap", "mprotect"].map(|name| (shape(name, &[]), "libc's allocator and locks"));
-    let flags = [libc::F_GETFD, libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC];
+    let flags =
+        [libc::F_GETFD, libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD, libc::F_DUPFD_CLOEXEC];
     let flags = flags.map(|command| (shape("fcntl", &[0, command as u64]), "a traceback reads its source"));
     whole.chain(terminal).chain(memory).chain(flags)
 }

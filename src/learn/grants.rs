@@ -21,7 +21,7 @@ pub(super) fn of(tally: &Tally, places: &Places, base: &View) -> Grants {
     gather(&mut wanted, places);
     drop_covered(&mut wanted);
     let mut grants: Grants = wanted.into_iter().map(|(grant, askers)| (grant, askers.describe())).collect();
-    keep_protection(&mut grants, places);
+    keep_protection(&mut grants, places, base);
     show_links(&mut grants, tally, base);
     grants
 }
@@ -43,8 +43,10 @@ fn drop_covered(wanted: &mut Wanted) {
 
 /// Many parts of one named path become the folder that holds them.
 fn gather(wanted: &mut Wanted, places: &Places) {
-    for (named, access) in
-        places.named.iter().flat_map(|named| [Access::Read, Access::Write].map(|access| (named, access)))
+    for (named, access) in places
+        .named
+        .iter()
+        .flat_map(|named| [Access::Read, Access::Write, Access::Execute].map(|access| (named, access)))
     {
         let parts = || wanted.iter().filter(|((path, its), _)| *its == access && path.starts_with(named));
         let paths: Vec<&Path> = parts().map(|((path, _), _)| path.as_path()).collect();
@@ -58,8 +60,13 @@ fn gather(wanted: &mut Wanted, places: &Places) {
 }
 
 /// The profile must not allow what the envelope did not, as in `--rw project --ro project/.git`.
-fn keep_protection(grants: &mut Grants, places: &Places) {
-    for (path, _) in places.view.visible.iter().filter(|(_, visible)| !visible.writable) {
+fn keep_protection(grants: &mut Grants, places: &Places, base: &View) {
+    for (path, _) in places
+        .view
+        .visible
+        .iter()
+        .filter(|(path, visible)| !visible.writable && !base.visible.contains_key(*path))
+    {
         if path.ancestors().any(|folder| grants.contains_key(&(folder.to_owned(), Access::Write))) {
             grants.insert((path.clone(), Access::Read), "stays read-only".to_owned());
         }

@@ -63,7 +63,9 @@ pub(crate) struct Learned {
     /// The first of those that failed while they were traced.
     pub(crate) failed: Vec<Problem>,
     pub(crate) failed_count: usize,
-    pub(crate) replayed: bool,
+    pub(crate) replayed: usize,
+    #[serde(skip)]
+    pub(crate) replay_claim: String,
     pub(crate) replay_failures: Vec<Problem>,
     pub(crate) syscalls_seen: BTreeSet<&'static str>,
     pub(crate) syscalls_allowed: usize,

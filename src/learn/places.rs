@@ -1,11 +1,14 @@
 //! From a path that was used to the file or folder that is granted for it.
 
 use crate::plan::paths::View;
-use crate::plan::root::is_provided;
+use crate::plan::root::{is_provided, is_system};
 use crate::policy::Access;
 use crate::profile::hazards::{SECRETS, holds_a_home};
 use crate::trace::Use;
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 /// Granting one of these would be granting the system. Each folder directly in one belongs to one package.
 const SHELVES: [&str; 16] = [
@@ -42,14 +45,36 @@ pub(super) struct Places {
     /// Real paths that the user gave, or that came with the interpreter.
     pub(super) named: Vec<PathBuf>,
     pub(super) homes: Vec<PathBuf>,
+    /// Whether each folder that was searched holds secrets.
+    pub(super) searched: Mutex<BTreeMap<PathBuf, bool>>,
 }
 
 fn is_shelf(path: &Path) -> bool {
     SHELVES.map(Path::new).contains(&path)
 }
 
+fn is_secret_name(name: &std::ffi::OsStr) -> bool {
+    name == ".env" || SECRETS.iter().any(|secret| name == *secret)
+}
+
 fn is_secret(path: &Path) -> bool {
-    path.iter().any(|part| SECRETS.iter().any(|name| part == *name)) || path.starts_with("/etc/ssl/private")
+    path.iter().any(is_secret_name) || path.starts_with("/etc/ssl/private")
+}
+
+/// Looks at the nearest entries first, and at no more than a large dataset has.
+fn holds_secrets(folder: &Path) -> bool {
+    const MOST_ENTRIES: usize = 200_000;
+    let (mut queue, mut seen) = (std::collections::VecDeque::from([folder.to_owned()]), 0);
+    while let Some(folder) = queue.pop_front() {
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_ENTRIES - seen) {
+            if is_secret_name(&entry.file_name()) {
+                return true;
+            }
+            queue.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
+            seen += 1;
+        }
+    }
+    false
 }
 
 impl Places {
@@ -59,8 +84,19 @@ impl Places {
 
     /// Whether a folder may stand in for something inside it.
     fn may_widen_to(&self, folder: &Path) -> bool {
-        let holds_secrets = SECRETS.iter().chain(&[".env"]).any(|name| folder.join(name).exists());
-        !self.is_home(folder) && !is_secret(folder) && !holds_secrets && !is_shelf(folder)
+        let search = || {
+            let mut searched = self.searched.lock().expect("no worker panics");
+            *searched.entry(folder.to_owned()).or_insert_with(|| holds_secrets(folder))
+        };
+        !self.is_home(folder)
+            && !is_secret(folder)
+            && !is_shelf(folder)
+            && (self.is_software(folder) || !search())
+    }
+
+    /// The system's packages, which hold nothing of the user's.
+    pub(super) fn is_software(&self, path: &Path) -> bool {
+        !path.starts_with("/etc") && !self.named.iter().any(|named| path.starts_with(named))
     }
 
     pub(super) fn of(&self, path: &Path, usage: Use) -> Place {
@@ -73,7 +109,11 @@ impl Places {
         let Some(needed) = start.and_then(|start| start.ancestors().find(|path| path.exists())) else {
             return Place::Given;
         };
-        if is_provided(needed) || (access == Access::Write && !visible.writable) {
+        let is_closed = is_system(needed) && needed.metadata().is_ok_and(|found| found.mode() & 0o004 == 0);
+        if is_provided(needed)
+            || (is_closed && usage == Use::Look)
+            || (access == Access::Write && !visible.writable)
+        {
             return Place::Given;
         }
         let is_folder = needed.is_dir();
@@ -83,9 +123,9 @@ impl Places {
             return Place::Given;
         }
         let wider = match is_named {
-            true => needed
-                .parent()
-                .filter(|folder| !is_folder && access != Access::Write && folder.starts_with(top)),
+            true => {
+                needed.parent().filter(|folder| !is_folder && usage == Use::Read && folder.starts_with(top))
+            }
             false => package_of(needed, access),
         };
         let chosen = wider.filter(|folder| self.may_widen_to(folder)).unwrap_or(needed);
@@ -143,7 +183,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let home = folder.path().canonicalize().unwrap();
         let odd = Path::new("data").join(std::ffi::OsStr::from_bytes(b"\xff/table"));
-        for file in ["notes", "data/table", ".ssh/config", "app/.env", "app/main"]
+        for file in ["notes", "data/table", ".ssh/config", "app/settings/.env", "app/main"]
             .map(Path::new)
             .into_iter()
             .chain([&*odd])
@@ -156,6 +196,7 @@ mod tests {
             view: View::new([(&grant, None)]).unwrap(),
             named: vec![home.clone()],
             homes: vec![home.clone()],
+            searched: Mutex::default(),
         };
         let granted = |path: &Path, usage| match places.of(&home.join(path), usage) {
             Place::Grant(path, _) => Some(path.strip_prefix(&home).unwrap().to_str().unwrap().to_owned()),

@@ -17,12 +17,14 @@ const ROUNDS: usize = 4;
 /// A draft that fails more often than this is mended from these first.
 const MOST_MENDED_AT_ONCE: usize = 32;
 
-/// A replay that failed, or was refused something that the envelope allows.
+/// A replay that failed, printed something else, or was refused something that the envelope allows.
 struct Gap {
     item: Item,
     is_disturbed: bool,
     outcome: Outcome,
     cause: Option<String>,
+    /// A second traced run, which printed the same as the first.
+    repeated: Option<Outcome>,
 }
 
 /// The draft as it will run: with the variables and the posture that are not written into it.
@@ -56,68 +58,80 @@ fn missing_permits<'a>(study: &'a Study, outcome: &'a Outcome) -> impl Iterator<
 
 /// Returns the runs that still fail.
 pub(super) fn until_it_passes(study: &mut Study) -> Result<Vec<Problem>> {
-    let mut excused = Vec::new();
     for round in 1.. {
-        let (gaps, is_complete) = replay(study, &excused)?;
-        let before = draft::of(study)?.policy;
-        let mut problems = Problems::default();
+        let (gaps, is_complete) = replay(study)?;
+        let (before, mut problems) = (draft::of(study)?.policy, Problems::default());
         for gap in &gaps {
-            match gap.cause.as_ref().map(|cause| (cause, fails_anyway(study, gap))) {
-                None => {}
-                Some((_, Err(error))) => return Err(error),
-                Some((_, Ok(true))) if gap.is_disturbed => excused.push(gap.item.position),
-                Some((cause, Ok(true))) => problems.add(
+            match gap
+                .cause
+                .as_ref()
+                .map(|cause| fails_anyway(study, gap).map(|fails| (cause, fails)))
+                .transpose()?
+            {
+                None => gap.repeated.iter().for_each(|outcome| learn_again(study, &gap.item, outcome)),
+                Some((_, true)) if gap.is_disturbed => _ = study.excused.insert(gap.item.position),
+                Some((cause, true)) => problems.add(
                     &gap.item,
                     format!("{cause}. Run again as it was traced it fails too, so it cannot be repeated"),
                 ),
-                Some((cause, Ok(false))) if gap.is_disturbed => {
+                Some((cause, false)) if gap.is_disturbed => {
                     problems.add(&gap.item, format!("when disturbed, {cause}"))
                 }
-                Some((cause, Ok(false))) => problems.add(&gap.item, cause.clone()),
+                Some((cause, false)) => problems.add(&gap.item, cause.clone()),
             }
             mend(study, gap);
         }
-        let is_unchanged = draft::of(study)?.policy == before;
-        if (is_unchanged || round >= ROUNDS) && (is_complete || problems.count > 0) {
+        if draft::of(study)?.policy != before && round < ROUNDS {
+            continue;
+        }
+        for gap in gaps.iter().filter(|gap| gap.repeated.is_some()) {
+            study.standards[gap.item.position] = Standard::Pass;
+            study.altered.add(&gap.item, String::new());
+        }
+        if is_complete || problems.count > 0 {
             return Ok(problems.first.into_iter().collect());
         }
     }
-    unreachable!("each round passes, fails, or excuses more runs")
+    unreachable!("each round passes, fails, or settles more runs")
 }
 
 /// Also says whether those are all the gaps.
-fn replay(study: &mut Study, excused: &[usize]) -> Result<(Vec<Gap>, bool)> {
+fn replay(study: &mut Study) -> Result<(Vec<Gap>, bool)> {
     let (request, policy): (&Request, _) = (study.request, candidate(study)?);
     let sandboxes = [(false, Sandbox::new(&policy)?), (true, Sandbox::new(&on_terminal(&policy)?)?)];
+    let tracer = study::tracer(request, request.envelope)?;
     let found = Mutex::new((Vec::new(), study.standards.clone(), true));
     let lock = || found.lock().expect("no worker panics");
     request.each_item("replaying", |item| {
-        let is_wanted = |is_disturbed: bool| !(is_disturbed && excused.contains(&item.position));
-        for (is_disturbed, sandbox) in sandboxes.iter().filter(|(is_disturbed, _)| is_wanted(*is_disturbed)) {
-            if study.standards[item.position] == Standard::Nothing || !lock().2 {
+        let standard = study.standards[item.position];
+        let meets_standard =
+            |outcome: &Outcome| [Standard::Pass, Standard::Print(study::digest(outcome))].contains(&standard);
+        for (is_disturbed, sandbox) in &sandboxes {
+            if standard == Standard::Nothing
+                || !lock().2
+                || (*is_disturbed && study.excused.contains(&item.position))
+            {
                 break;
             }
             let outcome = request.run(sandbox, item, *is_disturbed)?;
             let cause = item.problem(&outcome, !is_disturbed);
+            let has_changed = !is_disturbed && cause.is_none() && !meets_standard(&outcome);
+            let repeated =
+                has_changed.then(|| request.run(&tracer, item, false)).transpose()?.filter(meets_standard);
             let (gaps, standards, is_complete) = &mut *lock();
-            if !is_disturbed
-                && cause.is_none()
-                && standards[item.position] != Standard::Print(study::digest(&outcome))
-            {
+            if has_changed && repeated.is_none() {
                 standards[item.position] = Standard::Pass;
             }
+            let is_known = |permit: &Permit| {
+                gaps.iter()
+                    .any(|gap: &Gap| missing_permits(study, &gap.outcome).any(|known| known == *permit))
+            };
             let has_failed = cause.is_some();
-            if has_failed || missing_permits(study, &outcome).next().is_some() {
-                let is_news = |gaps: &[Gap]| {
-                    missing_permits(study, &outcome).any(|permit| {
-                        !gaps
-                            .iter()
-                            .any(|gap| missing_permits(study, &gap.outcome).any(|known| known == permit))
-                    })
-                };
-                if has_failed || is_news(gaps) {
-                    gaps.push(Gap { item: item.clone(), is_disturbed: *is_disturbed, outcome, cause });
-                }
+            if has_failed
+                || repeated.is_some()
+                || missing_permits(study, &outcome).any(|permit| !is_known(&permit))
+            {
+                gaps.push(Gap { item: item.clone(), is_disturbed: *is_disturbed, outcome, cause, repeated });
                 *is_complete &= gaps.len() < MOST_MENDED_AT_ONCE;
             }
             if has_failed {
@@ -132,6 +146,12 @@ fn replay(study: &mut Study, excused: &[usize]) -> Result<(Vec<Gap>, bool)> {
     Ok((gaps, is_complete))
 }
 
+fn learn_again(study: &mut Study, item: &Item, outcome: &Outcome) {
+    let mut tally = std::mem::take(&mut study.tally);
+    tally.add(item, outcome, &study.lens(), Weight::Replay);
+    study.tally = tally;
+}
+
 /// Traces the run again as it was replayed, and learns from that if it passes.
 fn fails_anyway(study: &mut Study, gap: &Gap) -> Result<bool> {
     let request = study.request;
@@ -143,12 +163,15 @@ fn fails_anyway(study: &mut Study, gap: &Gap) -> Result<bool> {
     let outcome = request.run(&study::tracer(request, &envelope)?, &gap.item, gap.is_disturbed)?;
     let fails = gap.item.problem(&outcome, !gap.is_disturbed).is_some();
     if !fails {
-        let mut tally = std::mem::take(&mut study.tally);
-        tally.add(&gap.item, &outcome, &study.lens(), Weight::Replay);
+        learn_again(study, &gap.item, &outcome);
         if let Some(breach) = &gap.outcome.report.limit {
-            tally.add_peak(gap.outcome.report.ended_in_compile, breach.name, breach.observed, &gap.item);
+            study.tally.add_peak(
+                gap.outcome.report.ended_in_compile,
+                breach.name,
+                breach.observed,
+                &gap.item,
+            );
         }
-        study.tally = tally;
     }
     Ok(fails)
 }

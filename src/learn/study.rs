@@ -60,6 +60,10 @@ pub(super) struct Study<'a> {
     /// By position.
     pub(super) standards: Vec<Standard>,
     pub(super) dropped: BTreeSet<&'static str>,
+    /// By position: the runs that cannot stand being disturbed, even in the envelope.
+    pub(super) excused: BTreeSet<usize>,
+    /// The runs that pass and print something else, with no need left that would explain it.
+    pub(super) altered: Problems,
     failed: Problems,
 }
 
@@ -80,13 +84,20 @@ impl<'a> Study<'a> {
         named.dedup();
         let mut study = Self {
             request,
-            places: Places { view: plan.view.clone(), named, homes: plan.host.homes() },
+            places: Places {
+                view: plan.view.clone(),
+                named,
+                homes: plan.host.homes(),
+                searched: Mutex::default(),
+            },
             base_view: View::new(
                 base.iter().flat_map(|base| &base.grants).map(|(grant, origin)| (grant, origin.as_deref())),
             )?,
             tally: Tally::default(),
             standards: Vec::new(),
             dropped: BTreeSet::new(),
+            excused: BTreeSet::new(),
+            altered: Problems::default(),
             failed: Problems::default(),
         };
         let standards = vec![Standard::Nothing; request.workload.len()];
@@ -112,7 +123,8 @@ impl<'a> Study<'a> {
             envelope: &self.request.envelope.syscalls,
             places: &self.places,
             base_view: &self.base_view,
-            spares_optional: self.request.start.base.is_some() && self.request.replays,
+            has_base: self.request.start.base.is_some(),
+            replays: self.request.replays,
             base_executes_scratch: self.request.start.base.as_ref().is_some_and(|base| base.execute_scratch),
         }
     }
@@ -190,7 +202,33 @@ impl<'a> Study<'a> {
                 }
             })
         };
-        self.tally.omissions.iter().filter_map(describe).collect()
+        let altered =
+            self.altered.first.iter().map(|run| {
+                format!("{} passes under the profile, and prints something else", quoted(&run.id))
+            });
+        self.tally.omissions.iter().filter_map(describe).chain(altered).collect()
+    }
+
+    pub(super) fn replayed(&self) -> usize {
+        self.standards
+            .iter()
+            .filter(|standard| self.request.replays && **standard != Standard::Nothing)
+            .count()
+    }
+
+    /// What the replay has shown, given that it passed.
+    pub(super) fn replay_claim(&self) -> String {
+        let (replayed, excused) = (self.replayed(), self.excused.len());
+        let which = if replayed == self.tally.runs {
+            "which".to_owned()
+        } else {
+            format!("of which the {replayed} that passed")
+        };
+        match (replayed, excused) {
+            (0, _) => "NOT replayed".to_owned(),
+            (_, 0) => format!("{which} pass under it, also when disturbed"),
+            _ => format!("{which} pass under it; {excused} cannot stand being disturbed even while traced"),
+        }
     }
 
     pub(super) fn unused_in_base(&self) -> Vec<String> {
@@ -210,8 +248,8 @@ impl<'a> Study<'a> {
         let mut learned = Learned {
             runs: self.standards.len(),
             learned_from: self.tally.runs,
-            replayed: self.request.replays
-                && self.standards.iter().any(|standard| *standard != Standard::Nothing),
+            replayed: self.replayed(),
+            replay_claim: self.replay_claim(),
             notes: self.omissions(),
             unused_in_base: if draft.is_some() { self.unused_in_base() } else { Vec::new() },
             coverage: self.coverage(),

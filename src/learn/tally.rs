@@ -69,6 +69,8 @@ pub(super) struct Tally {
     /// By whether it is the compiler's.
     pub(super) peaks: BTreeMap<(bool, Limit), Peak>,
     pub(super) seen: BTreeSet<&'static str>,
+    /// For each path that is needed, whether it is the user's and was only looked at.
+    pub(super) only_seen: BTreeMap<PathBuf, bool>,
     /// Each grant of the base that served a run.
     pub(super) used_in_base: BTreeSet<PathBuf>,
 }
@@ -79,7 +81,8 @@ pub(super) struct Lens<'a> {
     pub(super) places: &'a Places,
     pub(super) base_view: &'a View,
     pub(super) base_executes_scratch: bool,
-    pub(super) spares_optional: bool,
+    pub(super) has_base: bool,
+    pub(super) replays: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -143,14 +146,17 @@ impl Tally {
             );
 
             let mut peaks = step.peaks;
-            // A base that does without these is not widened for them, until a replay shows the need.
-            let is_spared = |path: &PathBuf| {
-                lens.spares_optional
+            // These are granted only once a replay shows the need: what a base does without, and the user's files
+            // that were only looked at, since a grant would let them be read.
+            let is_spared = |path: &PathBuf, usage: Use| {
+                let is_optional = lens.has_base && path.starts_with("/etc") && routine::is_optional(path);
+                let is_looked_at = matches!(usage, Use::Look | Use::Ask(_)) && !lens.places.is_software(path);
+                lens.replays
                     && weight == Weight::Run
-                    && path.starts_with("/etc")
-                    && routine::is_optional(path)
+                    && (is_optional || is_looked_at)
+                    && lens.base_view.covering(path).is_none()
             };
-            for (path, usage) in trace.used.iter().filter(|(path, _)| !is_spared(path)) {
+            for (path, usage) in trace.used.iter().filter(|(path, usage)| !is_spared(path, *usage)) {
                 if matches!(usage, Use::Write | Use::Entry) {
                     peaks.raise(
                         Limit::FileSize,
@@ -193,7 +199,14 @@ impl Tally {
             return;
         }
         match lens.places.of(path, usage) {
-            Place::Grant(path, access) => _ = needs.insert(Need::Path(path, access)),
+            Place::Grant(path, access) => {
+                let was_only_seen = usage == Use::Look && !lens.places.is_software(&path);
+                self.only_seen
+                    .entry(path.clone())
+                    .and_modify(|only| *only &= was_only_seen)
+                    .or_insert(was_only_seen);
+                needs.insert(Need::Path(path, access));
+            }
             Place::Withheld(why) => _ = omissions.insert(Omission::Path(path.to_owned(), access, why)),
             Place::Given => {}
         }

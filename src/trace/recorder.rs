@@ -107,7 +107,11 @@ impl Recorder {
                 }
                 Some(Named::Path(path)) => {
                     let follows = operands::follows_last_link(syscall, usage);
-                    pending.paths.push((self.root.resolve(&path, follows), usage));
+                    let path = self.root.resolve(&path, follows);
+                    // O_CREAT changes no folder where the file is there already.
+                    let is_there = || self.root.open(&path.real, OFlag::O_PATH).is_ok();
+                    let usage = if usage == Use::Entry && follows && is_there() { Use::Write } else { usage };
+                    pending.paths.push((path, usage));
                 }
                 Some(Named::Address(address)) => pending.address = Some(address),
                 None => {}

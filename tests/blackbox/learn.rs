@@ -14,6 +14,9 @@ crate::cases![
     threads_and_children_are_followed,
     a_failed_attempt_grants_nothing,
     a_home_and_its_secrets_are_never_granted_whole,
+    a_grant_is_no_wider_than_its_use,
+    a_changed_output_is_mended_or_told,
+    a_merge_saves_its_options_and_respects_a_no,
     a_hazard_is_left_out_and_named,
     a_failing_workload_is_learned_from_only_if_asked,
     a_failed_replay_writes_nothing,
@@ -71,7 +74,7 @@ fn tasks(f: &Fixture, codes: impl IntoIterator<Item = impl AsRef<str>>) -> Strin
 
 fn humaneval_gives_a_small_profile_that_verifies(f: &Fixture) {
     let ran = learned(f, &["--tasks", &f.file("tasks.jsonl", crate::corpus::read("humaneval.jsonl"))]);
-    assert_eq!((&ran.report["learned_from"], &ran.report["replayed"]), (&json!(164), &json!(true)));
+    assert_eq!((&ran.report["learned_from"], &ran.report["replayed"]), (&json!(164), &json!(164)));
     assert!(ran.report["syscalls_allowed"].as_u64().unwrap() <= 50, "{ran:#?}");
     f.python(&["-p", "out.toml"], "print('hello')").prints("hello\n");
     f.python(&["-p", "out.toml"], "assert 1 == 2, 'wrong'")
@@ -142,7 +145,7 @@ fn threads_and_children_are_followed(f: &Fixture) {
         "import os, threading\ndef f():\n os.getpgid(0)\n os.fork() or os.execv('{tool}'[:-4] + 'alias', ['x'])\n assert os.wait()[1] == 0\nthreading.Thread(target=f).start()"
     );
     learned(f, &["--ro", "tools", &f.file("a.py", &code)]);
-    assert_eq!(own_grants(f), ["execute:tools/"]);
+    assert_eq!(own_grants(f), ["read:tools/", "execute:tools/tool/"]);
     assert!(
         ["\"getpgid\"", "\"uname\"", "/usr/bin/dash", "/usr/bin/uname"]
             .iter()
@@ -169,6 +172,42 @@ fn a_home_and_its_secrets_are_never_granted_whole(f: &Fixture) {
     assert_eq!(own_grants(f), ["read:.ssh/key/", "read:notes/"]);
     let listing = f.file("a.py", format!("import os; os.listdir('{}')", f.path("")));
     assert_eq!(learn(f, &["--ro", ".", &listing]).says(&["it is a home", "replay failed"]).code, Some(1));
+}
+
+fn a_grant_is_no_wider_than_its_use(f: &Fixture) {
+    let [readme, out, seen] = ["project/README", "work/out", "seen/file"].map(|name| f.file(name, ""));
+    f.file("project/deep/.ssh/key", "");
+    let code = format!(
+        "import os\nopen('{readme}'); open('{out}', 'w'); os.stat('{seen}'); os.path.exists('/etc/shadow')"
+    );
+    learned(f, &["--ro", "project", "--rw", "work", "--ro", "seen", &f.file("a.py", &code)])
+        .says(&["only looked at"]);
+    assert_eq!(own_grants(f), ["read:project/README/", "read:seen/file/", "write:work/out/"]);
+    learned(f, &["--ro", "seen", &f.file("a.py", format!("import os; os.path.exists('{seen}')"))]);
+    assert_eq!(own_grants(f), [""; 0]);
+}
+
+fn a_changed_output_is_mended_or_told(f: &Fixture) {
+    let script = f.file("a.py", "import shutil; print(shutil.which('sort'))");
+    learned(f, &[&script]);
+    f.run(&["-p", "out.toml", &script]).prints("/usr/bin/sort\n");
+    let limit = f.file("a.py", "import resource; print(resource.getrlimit(resource.RLIMIT_NOFILE))");
+    learned(f, &[&limit]).says(&["prints something else"]);
+    learned(f, &[&f.file("a.py", "import os; exit(os.isatty(1))")]).says(&["1 cannot stand being disturbed"]);
+    learned(f, &[&f.file("a.sh", "echo hi")]);
+    f.script(&["-p", "out.toml"], "a.sh", "echo hi >&2").is(0, "ok");
+}
+
+fn a_merge_saves_its_options_and_respects_a_no(f: &Fixture) {
+    let original = "extends = 'python'\n[filesystem]\nexecute_scratch = false # never\n";
+    f.file("out.toml", original);
+    let merge = |args: &[&str]| f.finish(f.qharden(&["learn", "--merge", "-o", "out.toml"]).args(args));
+    let dropper =
+        f.file("a.py", "import os, shutil; shutil.copy('/usr/bin/true', 'x'); os.execv('x', ['x'])");
+    assert_eq!((merge(&[&dropper]).code, text(f).as_str()), (Some(1), original));
+    let script = f.file("a.py", "import os; print(os.environ['WORD'])");
+    merge(&["--env", "WORD=kept", &script]).says(&["the merge set"]);
+    f.run(&["-p", "out.toml", &script]).prints("kept\n");
 }
 
 fn a_hazard_is_left_out_and_named(f: &Fixture) {
@@ -305,6 +344,7 @@ fn bad_input_exits_2_and_nothing_is_lost(f: &Fixture) {
         (vec!["-o", "out.toml", "--merge", &script], "out.toml:1"),
         (vec!["-o", "new.toml", &script, &f.file("a.js", "")], "learn each apart"),
         (vec!["-o", "new.toml", "absent.py"], "absent.py"),
+        (vec!["-o", "new.toml", "--report", "a.py", &script], "would replace"),
         (vec!["-o", "absent/new.toml", &script], "cannot write"),
         (
             vec!["-o", "new.toml", "--tasks", &f.file("torn", format!("{good}\n\n{{\"id\""))],

@@ -84,6 +84,25 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     }
     let destination = Destination::open(&out)?;
     let destination = if args.merge || args.force { destination } else { destination.unless_it_exists() };
+    let identity = |path: &Path| {
+        path.canonicalize()
+            .or_else(|_| std::path::absolute(path))
+            .ok()
+            .filter(|path| !path.starts_with("/dev"))
+    };
+    let mut others = args
+        .program
+        .iter()
+        .map(Path::new)
+        .chain(args.tasks.as_deref())
+        .chain(args.profile.as_deref())
+        .chain([&*out]);
+    if let Some(other) = others.find(|other| {
+        identity(other).is_some() && identity(other) == args.report.as_deref().and_then(identity)
+    }) {
+        return Err(Error::input(format!("--report would replace {}", quoted(other))));
+    }
+    let before = args.merge.then(|| read(&out)).transpose()?;
     let report = args.report.as_deref().map(Destination::open).transpose()?;
     let inputs = inputs::gather(args, program::follows_dashes(words, args.program.len()))?;
     let (start, envelope) = prepare(args, &out, &inputs)?;
@@ -118,13 +137,14 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
         report.write(&(escape_json(&json.to_string()) + "\n"))?;
     }
     if let Some(text) = &learned.text {
-        if args.merge && read(&out)? != start.text {
+        if args.merge.then(|| read(&out)).transpose()? != before {
             return Err(Error::input(format!(
                 "{} was changed meanwhile, so nothing was merged",
                 quoted(&out)
             )));
         }
         destination.write(text)?;
+        before.iter().map(|before| summary::changes(before, text)).for_each(say);
     }
     summary::lines(&learned, args).iter().for_each(say);
     Ok(if learned.text.is_some() { 0 } else { EXIT_NEGATIVE })
@@ -153,6 +173,10 @@ fn prepare(args: &Args, out: &Path, inputs: &Inputs) -> Result<(Start, Policy)> 
         language.env.into_iter().for_each(|(key, value)| _ = bare.env.entry(key).or_insert(value));
     }
     let mut envelope = learn::widen(&bare)?;
+    // An author who has written `false` has denied it.
+    let written = existing.as_ref().and_then(|text| text.parse::<toml::Table>().ok());
+    let stated = written.and_then(|table| table.get("filesystem")?.get("execute_scratch")?.as_bool());
+    envelope.execute_scratch = stated.unwrap_or(true);
     args.overrides.apply(&mut envelope)?;
     for program in &inputs.host_programs {
         if let Some(access) = program::access_for_named_program(program, Sandbox::new(&envelope)?.plan()) {
@@ -162,8 +186,7 @@ fn prepare(args: &Args, out: &Path, inputs: &Inputs) -> Result<(Start, Policy)> 
     let mut recorded = envelope.clone();
     args.overrides.passed_variables().for_each(|key| _ = recorded.env.remove(key));
     let extends = args.profile.as_deref().map(|reference| spelled_from(&path, reference)).transpose()?;
-    let text =
-        existing.map_or_else(|| Start::new_text(extends.as_deref().zip(base.as_ref()), &recorded), Ok)?;
+    let text = Start::head(existing.as_deref(), extends.as_deref(), base.as_ref(), &recorded)?;
     Ok((Start { path, text, base, is_merge: args.merge }, envelope))
 }
 

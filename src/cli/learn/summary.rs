@@ -54,8 +54,22 @@ pub(super) fn lines(learned: &Learned, args: &Args) -> Vec<String> {
         ));
     }
     let Learned { syscalls_allowed, paths_granted, learned_from, runs, .. } = learned;
-    let replay = if learned.replayed { "which pass under it, also when disturbed" } else { "not replayed" };
+    let replay = &learned.replay_claim;
     lines.push(format!("wrote {}: {syscalls_allowed} syscalls and {paths_granted} paths, from {learned_from} of {runs} runs, {replay}", quoted(&args.out)));
     lines.push(coverage::describe(*learned_from, learned.coverage.as_ref()));
     lines
+}
+
+pub(super) fn changes(before: &str, after: &str) -> String {
+    let is_new = |line: &&str| !before.lines().any(|known| known == *line) && line.contains(['=', '"']);
+    let entries: Vec<&str> = after
+        .lines()
+        .filter(is_new)
+        .filter_map(|line| line.split(" # ").next())
+        .map(|entry| entry.trim_matches([' ', ',']))
+        .collect();
+    match entries.len() {
+        0 => "the merge changed nothing".to_owned(),
+        count => format!("the merge set {count} entries: {}", entries[..count.min(MOST_NAMED)].join(", ")),
+    }
 }

@@ -76,7 +76,8 @@ pub(super) struct Mappings {
 /// The host's shared memory, less what the run's own folders and objects explain.
 fn unaccounted(handles: &Handles) -> Result<u64> {
     let all = proc::bytes(&proc::read(AT_FDCWD, "/proc/meminfo")?.ok_or(Errno::ENOENT)?, "Shmem:");
-    let scratch = handles.scratch.as_ref().map(|folder| scratch::usage(folder.as_fd())).transpose()?;
+    let private = handles.scratch.as_ref().filter(|_| handles.shared_memory.is_some());
+    let scratch = private.map(|folder| scratch::usage(folder.as_fd())).transpose()?;
     Ok(all.saturating_sub(counted(handles)? + scratch.unwrap_or_default().0))
 }
 
