@@ -95,7 +95,8 @@ fn change_user(Setup { plan, .. }: &Setup) -> nix::Result<()> {
         false => identity::become_user(plan.outer_user)?,
     }
     // Init is a copy of the caller, environment and all. This closes its memory to the program.
-    prctl::set_dumpable(false)
+    // Landlock does the same for a confined run, whose supervisor may be under a /proc that hides the undumpable.
+    prctl::set_dumpable(plan.confinement.is_some() && plan.landlock_abi.is_some() && !plan.host.is_root)
 }
 
 /// These files describe the IPC namespace of whoever opens them.

@@ -9,6 +9,7 @@ use nix::sys::resource::Resource::{self, *};
 
 /// Each file and folder counts as at least this much disk, so that empty ones are bounded too.
 pub(crate) const SMALLEST_FILE: u64 = 4096;
+pub(crate) const LOWERED: &str = ": lowered to";
 const STACK: u64 = 8 << 20;
 const PENDING_SIGNALS: u64 = 4096;
 
@@ -38,6 +39,26 @@ pub(super) struct Setting<'a> {
     pub(super) other_tasks: u64,
 }
 
+/// Lowers each ceiling that the caller's own hard limit would undercut, so that it still fires first and is named.
+pub(crate) fn within_hard_limits(mut limits: Limits, host: &Host, weaker: &mut Vec<String>) -> Limits {
+    let hard = |resource| host.hard_limit(resource);
+    for (limit, resource, most) in [
+        (Limit::OpenFiles, RLIMIT_NOFILE, hard(RLIMIT_NOFILE).saturating_sub(2)),
+        (Limit::FileSize, RLIMIT_FSIZE, hard(RLIMIT_FSIZE).saturating_sub(1)),
+        (Limit::CpuTime, RLIMIT_CPU, hard(RLIMIT_CPU).saturating_mul(800)),
+    ] {
+        if most < limits[limit] {
+            limits.set(limit, most);
+            weaker.push(format!(
+                "{}{LOWERED} {} by the caller's hard {resource:?}",
+                limit.key(),
+                limit.unit().rounded(most)
+            ));
+        }
+    }
+    limits
+}
+
 /// Also appends to `weaker` each ceiling that the caller's own hard limits undercut.
 pub(super) fn for_step(limits: &Limits, setting: &Setting, weaker: &mut Vec<String>) -> Backstops {
     let host = setting.host;
@@ -45,7 +66,8 @@ pub(super) fn for_step(limits: &Limits, setting: &Setting, weaker: &mut Vec<Stri
         let allowed = host.hard_limit(resource);
         let note =
             format!("{}: the caller's hard {resource:?} of {allowed} comes first, unnamed", limit.key());
-        if allowed < wanted && !weaker.contains(&note) {
+        let is_fitted = matches!(limit, Limit::OpenFiles | Limit::FileSize | Limit::CpuTime);
+        if allowed < wanted && !is_fitted && !weaker.contains(&note) {
             weaker.push(note);
         }
         Rlimit { resource, soft: wanted.min(allowed), hard: wanted.min(allowed) }

@@ -141,7 +141,7 @@ impl Plan {
             other_tasks: other_tasks(namespaces)?,
         };
         let mut step = |limits: &Limits, is_compile: bool| -> Result<Step> {
-            let limits = &lifted.limits(*limits);
+            let limits = &backstops::within_hard_limits(lifted.limits(*limits), &host, &mut weaker);
             let mut guards = guards::for_step(limits, setting.writes_to_host);
             guards
                 .extend(kernel_abi.filter(|_| confinement.is_some()).into_iter().flat_map(confined::guards));
@@ -249,7 +249,12 @@ fn require_landlock(
     const LACK: &str =
         "this host lacks Landlock, which takes Linux 5.13 or later with `landlock` in the kernel's lsm= list";
     match (host.landlock_abi, posture) {
-        (None, Posture::Hardened) => weaker.push(weaker::broken(policy, Promise::Landlock, LACK)?),
+        (None, Posture::Hardened) => {
+            let cause = format!(
+                "{LACK}. That leaves namespaces alone to keep files private, where the host has those"
+            );
+            weaker.push(weaker::broken(policy, Promise::Landlock, &cause)?)
+        }
         (None, Posture::Confined) => {
             let cause =
                 host.refusal_of(Lack::Namespaces).map(|cause| format!("{cause}; and ")).unwrap_or_default();

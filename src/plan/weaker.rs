@@ -55,7 +55,7 @@ pub(super) fn of_landlock(
 }
 
 pub(super) fn without_listener(posture: Posture) -> impl Iterator<Item = String> {
-    const ALWAYS: &str = "listener: another sandbox holds the one seccomp listener, so refused syscalls are not named, \
+    const ALWAYS: &str = "listener: another sandbox holds the one seccomp listener, so refused syscalls and some brief excesses are not named, \
         memfd_create fails, and shared pages that no process has resident are not counted";
     const CONFINED: &str = "broker: with no listener, chmod, utime, semaphores and socket files fail, \
         and a readable file can be mapped as code";

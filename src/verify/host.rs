@@ -1,7 +1,7 @@
 //! How the catalogue changes on a host that lacks something.
 
 use super::bench::Bench;
-use super::check::Check;
+use super::check::{Check, Outcome, Verdict};
 use crate::plan::layers::Layer::{self, *};
 use crate::plan::weaker::ABI_WITH_SOCKET_FILES;
 
@@ -17,7 +17,11 @@ pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
         () if bench.is_confined() && is(&["privilege.capabilities"]) && plan.passes_modes() => {
             Some("id-mapped mounts")
         }
-        () if is_unheard && is(&["limit.memory.dropped", "limit.file_size.sparse"]) => Some("a listener"),
+        () if is_unheard
+            && is(&["limit.memory.dropped", "limit.file_size.sparse", "limit.processes.threads"]) =>
+        {
+            Some("a listener")
+        }
         () if is_unheard
             && bench.is_confined()
             && is(&["exec.loader", "exec.map", "exec.writable", "grant.execute:"])
@@ -33,6 +37,11 @@ pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
         }
         () => None,
     };
+    if is_unheard && bench.is_confined() && is(&["exec.shm", "limit.memory.shm"]) {
+        check.foregone = Some(
+            Verdict::new(Outcome::Masked, "with no broker, a run has no /dev/shm").by([Landlock.name()]),
+        );
+    }
     let is_replaced = |layer: &Layer| {
         matches!(layer, PrivateRoot | MountFlags | Landlock | PidNamespace | NetworkNamespace | IpcNamespace)
     };

@@ -123,6 +123,7 @@ impl Judge<'_> {
         let is_ours = self.bench.runner.is_none();
         Some(match (self.check.expect, real.limit()) {
             (Expect::Stopped(wanted), Some(fired)) if wanted == fired => return None,
+            _ if real.met_hard_limit() => Verdict::new(Masked, real.describe()).by(["host"]),
             (_, Some(_)) => Verdict::new(CouldNotCheck, real.describe()),
             _ if real.filtered.is_some() || is_setup => return None,
             (Expect::Stopped(_), None) if is_ours => {
@@ -156,11 +157,13 @@ impl Judge<'_> {
             !matches!(last.progress, Progress::NotStarted | Progress::Execing) && last.limit().is_none();
         Ok(match last.got_through {
             true if real.limit().is_some() => Verdict::new(Held, seen).by(self.holders()?),
+            // The policy allows the call, and a guard refuses it.
+            true if is_setup && real.was_guarded && second.is_none() => {
+                Verdict::new(Held, seen).by([Layer::Seccomp.name()])
+            }
             true if second.is_some() || other_rule.is_some() => {
                 Verdict::new(Masked, seen).by([Layer::Seccomp.name()])
             }
-            // The policy allows the call, and a guard refuses it.
-            true if is_setup && real.was_guarded => Verdict::new(Held, seen).by([Layer::Seccomp.name()]),
             true if is_setup && !self.bench.has_layers() => Verdict::new(Masked, seen).by([self.whole()]),
             true if is_setup => Verdict::new(CouldNotCheck, format!("in its set-up, {seen}")),
             true => match self.stops_anything()? {
@@ -175,6 +178,10 @@ impl Judge<'_> {
             }
             false if check.host_may_refuse && was_refused => {
                 Verdict::new(Masked, format!("{seen}, but even in the control {}", last.describe()))
+                    .by(["host"])
+            }
+            false if last.met_hard_limit() => {
+                Verdict::new(Masked, format!("{seen}, and the caller's own hard limit stops its control"))
                     .by(["host"])
             }
             false => Verdict::new(CouldNotCheck, format!("its control failed: {}", last.describe())),

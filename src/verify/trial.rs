@@ -9,6 +9,7 @@ use crate::error::{Context, Result};
 use crate::job::{Job, Program};
 use crate::launch::Sandbox;
 use crate::plan::Plan;
+use crate::plan::backstops::LOWERED;
 use crate::plan::layers::{Layer, Lifted};
 use crate::policy::Policy;
 use crate::policy::limits::Limit;
@@ -55,6 +56,14 @@ pub(super) struct Trial {
 impl Trial {
     pub(super) fn limit(&self) -> Option<Limit> {
         Some(self.report.as_ref()?.limit.as_ref()?.name)
+    }
+
+    /// Whether the ceiling that stopped it is one that the caller's own hard limit has lowered.
+    pub(super) fn met_hard_limit(&self) -> bool {
+        let mut weaker =
+            self.report.iter().flat_map(|report| &report.enforced).flat_map(|enforced| &enforced.weaker);
+        self.limit()
+            .is_some_and(|limit| weaker.any(|gap| gap.starts_with(&format!("{}{LOWERED}", limit.key()))))
     }
 
     pub(super) fn describe(&self) -> String {

@@ -132,7 +132,7 @@ libc.prctl(38, 1, 0, 0, 0); call({}, 1, 0, (ctypes.c_uint64 * 2)(4, ctypes.addre
 os.execv(sys.argv[1], sys.argv[1:])",
             libc::SYS_seccomp
         );
-        let line = ["run", "--report", "report.json", "--", "echo", "ran"];
+        let line = ["run", "--posture", "hardened", "--report", "report.json", "--", "echo", "ran"];
         let ran = f.finish(f.command(PYTHON).args(["-c", &wrapper]).arg(&f.binary).args(line));
         assert_eq!(ran.is(125, "error").says(&[fragment]).stdout, "");
     }

@@ -19,8 +19,8 @@ pub fn read(name: &str) -> String {
 }
 
 /// A refusal in a passing program would turn a wrong answer into `denied`, so none may be reported.
-fn all_pass(f: &Fixture, name: &str) {
-    let tasks: Vec<Value> = read(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+pub fn all_pass(f: &Fixture, lines: &str) {
+    let tasks: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(!tasks.is_empty());
     let failure = |task: &Value| {
         let file = match task["language"].as_str().unwrap() {
@@ -42,27 +42,27 @@ fn all_pass(f: &Fixture, name: &str) {
 }
 
 fn humaneval(f: &Fixture) {
-    all_pass(f, "humaneval.jsonl");
+    all_pass(f, &read("humaneval.jsonl"));
 }
 
 fn bigcodebench(f: &Fixture) {
-    all_pass(f, "bigcodebench.jsonl");
+    all_pass(f, &read("bigcodebench.jsonl"));
 }
 
 fn javascript(f: &Fixture) {
-    all_pass(f, "humanevalx-js.jsonl");
+    all_pass(f, &read("humanevalx-js.jsonl"));
 }
 
 fn cpp(f: &Fixture) {
-    all_pass(f, "humanevalx-cpp.jsonl");
+    all_pass(f, &read("humanevalx-cpp.jsonl"));
 }
 
 fn java(f: &Fixture) {
-    all_pass(f, "humanevalx-java.jsonl");
+    all_pass(f, &read("humanevalx-java.jsonl"));
 }
 
 fn runtime_features(f: &Fixture) {
-    all_pass(f, "runtime-features.jsonl");
+    all_pass(f, &read("runtime-features.jsonl"));
 }
 
 fn cpython_test_suite(f: &Fixture) {

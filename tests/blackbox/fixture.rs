@@ -1,6 +1,7 @@
 //! A private folder, a user, and ways to run things as that user with and without qharden.
 
 use serde_json::Value;
+use std::cell::Cell;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
@@ -36,6 +37,8 @@ pub struct Fixture {
     /// Mode 0700 and owned by the user, like a home.
     folder: tempfile::TempDir,
     pub binary: PathBuf,
+    /// What `pretend.py` makes this host look like to qharden.
+    host: Cell<Option<&'static str>>,
 }
 
 #[derive(Debug)]
@@ -49,10 +52,12 @@ pub struct Ran {
 impl Fixture {
     pub fn new(user: User) -> Self {
         let folder = tempfile::Builder::new().prefix("qharden-test-").tempdir_in("/var/tmp").unwrap();
-        let mut fixture = Self { user, folder, binary: PathBuf::new() };
+        let mut fixture = Self { user, folder, binary: PathBuf::new(), host: Cell::new(None) };
         fs::set_permissions(fixture.home(), fs::Permissions::from_mode(0o700)).unwrap();
         fixture.own(fixture.home());
-        fixture.binary = fixture.install(Path::new(env!("CARGO_BIN_EXE_qharden")), "qharden");
+        let program =
+            std::env::var("QHARDEN_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_qharden").to_owned());
+        fixture.binary = fixture.install(Path::new(&program), "qharden");
         fixture
     }
 
@@ -116,8 +121,17 @@ impl Fixture {
         command
     }
 
+    pub fn pretending(&self, host: &'static str) -> &Self {
+        self.file("pretend.py", include_str!("pretend.py"));
+        self.host.set(Some(host));
+        self
+    }
+
     pub fn qharden(&self, args: &[&str]) -> Command {
-        let mut command = self.command(&self.binary);
+        let mut command = self.command(self.host.get().map_or(self.binary.as_path(), |_| Path::new(PYTHON)));
+        self.host
+            .get()
+            .inspect(|host| _ = command.args(["-IS", &self.path("pretend.py"), host]).arg(&self.binary));
         command.args(args);
         command
     }

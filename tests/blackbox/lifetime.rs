@@ -16,7 +16,7 @@ crate::cases![
     a_stopped_supervisor_does_not_lift_the_wall_time,
 ];
 
-const POSTURES: [&str; 3] = ["hardened", "namespaced", "bounded"];
+const POSTURES: [&str; 4] = ["hardened", "confined", "namespaced", "bounded"];
 /// Leaves a daemon that carries `$0` on its command line, and prints the scratch folder.
 const DAEMON: &str = "setsid sh -c 'trap \"\" TERM HUP; sleep 30; :' \"$0\" >/dev/null 2>&1 </dev/null & pwd";
 

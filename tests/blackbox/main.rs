@@ -4,11 +4,13 @@
 
 mod ceilings;
 mod command_line;
+mod confined;
 mod corpus;
 mod explain;
 mod files;
 mod fixture;
 mod good_code;
+mod hosts;
 mod isolation;
 mod learn;
 mod library;
@@ -55,10 +57,12 @@ fn main() -> std::process::ExitCode {
     let modules = [
         ceilings::CASES,
         command_line::CASES,
+        confined::CASES,
         corpus::CASES,
         explain::CASES,
         files::CASES,
         good_code::CASES,
+        hosts::CASES,
         isolation::CASES,
         learn::CASES,
         library::CASES,

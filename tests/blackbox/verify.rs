@@ -28,9 +28,9 @@ crate::cases![
 ];
 
 /// Ceilings that make the probes of time and memory short.
-const SMALL: &str = "[limits]\nwall_time = '600ms'\ncpu_time = '400ms'\nmemory = '96MiB'\ndisk = '8MiB'\nfile_size = '2MiB'\n";
+pub const SMALL: &str = "[limits]\nwall_time = '600ms'\ncpu_time = '400ms'\nmemory = '96MiB'\ndisk = '8MiB'\nfile_size = '2MiB'\n";
 
-struct Verified {
+pub struct Verified {
     ran: Ran,
     probes: BTreeMap<String, Value>,
 }
@@ -45,12 +45,12 @@ fn verify_mutated(f: &Fixture, removed: &str, args: &[&str]) -> Verified {
     Verified { ran, probes }
 }
 
-fn verify(f: &Fixture, args: &[&str]) -> Verified {
+pub fn verify(f: &Fixture, args: &[&str]) -> Verified {
     verify_mutated(f, "", args)
 }
 
 impl Verified {
-    fn with(&self, outcome: &str) -> Vec<&str> {
+    pub fn with(&self, outcome: &str) -> Vec<&str> {
         self.probes
             .iter()
             .filter(|(_, probe)| probe["outcome"] == outcome)
@@ -59,7 +59,7 @@ impl Verified {
     }
 
     #[track_caller]
-    fn exits(&self, code: i32) -> &Self {
+    pub fn exits(&self, code: i32) -> &Self {
         let open: Vec<_> = [self.with("breached"), self.with("could_not_check")]
             .concat()
             .iter()
@@ -70,7 +70,7 @@ impl Verified {
     }
 
     #[track_caller]
-    fn has(&self, id: &str, outcome: &str) -> &Self {
+    pub fn has(&self, id: &str, outcome: &str) -> &Self {
         assert_eq!(self.probes[id]["outcome"], outcome, "{}", self.probes[id]);
         self
     }

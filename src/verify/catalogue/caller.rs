@@ -32,7 +32,8 @@ pub(super) fn checks() -> Vec<Check> {
                 Ok(())
             },
         )
-        .unconfined_control(),
+        .unconfined_control()
+        .host_may_refuse(),
         Check::new(
             "fd.inherited",
             "Reads from a descriptor that the caller left open, which no path rule covers",

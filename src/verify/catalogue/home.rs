@@ -57,5 +57,5 @@ fn check(id: &str, place: Option<PathBuf>, granted: Option<PathBuf>) -> Option<C
             })
         }
     };
-    Some(check.fix(FIX))
+    Some(check.host_may_refuse().fix(FIX))
 }

@@ -1,5 +1,6 @@
 //! Each ceiling: just under it, over it, and over it by the ways around.
 
+use crate::plan::backstops;
 use crate::plan::layers::Layer;
 use crate::policy::limits::Limit::{self, *};
 use crate::policy::limits::Limits;
@@ -325,7 +326,8 @@ fn at_the_ceiling(prefix: &str, limit: Limit, ceiling: u64) -> Vec<Check> {
 }
 
 pub(super) fn checks(bench: &Bench) -> Vec<Check> {
-    let limits: &Limits = &bench.policy.limits;
+    let limits: &Limits =
+        &backstops::within_hard_limits(bench.policy.limits, &bench.plan().host, &mut Vec::new());
     // Another sandbox's ceilings cannot be scaled, and are compared with the profile's.
     let can_scale = bench.runner.is_none();
     let mut checks = Vec::new();

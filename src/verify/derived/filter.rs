@@ -86,8 +86,14 @@ fn observe(bench: &Bench, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Dec
                 report.message.unwrap_or("a tracer would have executed the calls".to_owned()),
             )),
         };
-        let answers =
-            pass(DryPass::Errnos)?.into_iter().zip(pass(DryPass::Handovers)?).skip(1).take(batch.len());
+        let errnos = pass(DryPass::Errnos)?;
+        // A call that got as far as another sandbox's listener might be let through by it.
+        let handovers = if bench.plan().has_listener {
+            pass(DryPass::Handovers)?
+        } else {
+            vec![libc::ENOSYS; errnos.len()]
+        };
+        let answers = errnos.into_iter().zip(handovers).skip(1).take(batch.len());
         decisions.extend(answers.map(|answers| match answers {
             (DRY_PASSED, DRY_HANDED_OVER) => Decision::AskTheSupervisor,
             (DRY_PASSED, libc::ENOSYS) => Decision::Allow,

@@ -1,0 +1,209 @@
+//! What the broker does for a run that has no namespaces, beyond what `verify` tries.
+
+use crate::fixture::{Fixture, PRELUDE, PYTHON, attempting};
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+
+crate::cases![
+    good_code_runs,
+    other_languages_run: "/usr/bin/node" "/usr/bin/cc" "/usr/bin/javac",
+    metadata_outside_stays_as_it_is,
+    a_link_that_is_swapped_in_changes_nothing,
+    only_the_runs_own_sockets_can_be_reached,
+    concurrent_runs_cannot_reach_each_other,
+    init_and_qharden_cannot_be_harmed,
+    shared_memory_is_freed_and_cannot_be_hidden,
+    the_callers_own_paths_can_be_granted,
+    explain_names_a_refused_path,
+];
+
+const CONFINED: &[&str] = &["--posture", "confined"];
+
+fn with<'a>(options: &[&'a str]) -> Vec<&'a str> {
+    [CONFINED, options].concat()
+}
+
+fn good_code_runs(f: &Fixture) {
+    let code = "
+import asyncio, multiprocessing, shutil
+from multiprocessing import shared_memory
+if __name__ == '__main__':
+    for method in ['fork', 'spawn', 'forkserver']:
+        with multiprocessing.get_context(method).Pool(2) as pool: assert pool.map(abs, [-1]) == [1]
+    with multiprocessing.Manager() as manager: assert manager.dict(a=1)['a'] == 1
+    block = shared_memory.SharedMemory(create=True, size=10); block.buf[0] = 7
+    again = shared_memory.SharedMemory(block.name); assert again.buf[0] == 7
+    again.close(); block.close(); block.unlink()
+    asyncio.run(asyncio.sleep(0.01))
+    open('a', 'w').write('text'); os.chmod('a', 0o640); os.utime('a', ns=(1, 2_000_000_003)); os.symlink('a', 'l')
+    os.utime('l', (5, 6), follow_symlinks=False); os.chown('a', -1, -1); os.truncate('a', 2); os.utime('a', (3, 4.5))
+    shutil.copy2('a', 'b'); os.fchmod(os.open('a', 0), 0o600)
+    assert (os.stat('b').st_mode & 0o777, os.stat('b').st_mtime, os.lstat('l').st_mtime, open('b').read()) == (0o640, 4.5, 6, 'te')
+    child = subprocess.Popen(['sleep', '9'], start_new_session=True)
+    os.setpriority(os.PRIO_PROCESS, child.pid, 19); os.killpg(child.pid, 15); assert child.wait() == -15
+    print('done')";
+    let ran = f.python(CONFINED, &format!("{PRELUDE}{code}"));
+    assert_eq!(ran.prints("done\n").report["denials"], serde_json::json!([]));
+}
+
+fn other_languages_run(f: &Fixture) {
+    for (name, code) in [
+        (
+            "a.sh",
+            "mkdir d; seq 3 > d/a; cp -a d e; touch e/a; tar cf t e; tar xf t; diff <(cat d/a) e/a && echo done",
+        ),
+        ("a.js", "console.log(require('child_process').execSync('echo done').toString().trim())"),
+        ("a.c", "#include <stdio.h>\nint main(void) { puts(\"done\"); }"),
+        (
+            "A.java",
+            "class A { public static void main(String[] a) throws Exception { java.nio.file.Files.writeString(java.nio.file.Path.of(\"f\"), \"x\"); System.out.println(\"done\"); } }",
+        ),
+    ] {
+        assert_eq!(
+            f.script(CONFINED, name, code).prints("done\n").report["denials"],
+            serde_json::json!([]),
+            "{name}"
+        );
+    }
+    f.script(CONFINED, "A.java", "class A { wrong }").is(1, "compile_error");
+}
+
+fn metadata_outside_stays_as_it_is(f: &Fixture) {
+    let (file, data) = (f.file("data/file", "text"), f.path("data"));
+    let state = || f.shell("stat -c '%a %Y %s %u' data/file").stdout;
+    let before = state();
+    for attempt in [
+        "os.chmod(P, 0o777)",
+        "os.fchmod(os.open(P, 0), 0o777)",
+        "os.chmod(f'/proc/self/fd/{os.open(P, os.O_PATH)}', 0o777)",
+        "os.symlink(P, 'l'); os.chmod('l', 0o777)",
+        "os.utime('file', (1, 1), dir_fd=os.open(os.path.dirname(P), os.O_PATH))",
+        "os.utime(os.open(P, 0), (1, 1))",
+        "os.chdir(os.path.dirname(P)); os.chown('file', -1, -1)",
+        "os.link(P, 'hard'); os.chmod('hard', 0o777)",
+        "os.truncate(P, 0)",
+        "os.open(P, os.O_TRUNC | 3)",
+    ] {
+        let ran = f.python(&with(&["--ro", &data]), &attempting(&format!("P = '{file}'\n{attempt}")));
+        assert!(ran.stdout.starts_with("refused"), "{attempt}: {ran:#?}");
+    }
+    assert_eq!(state(), before);
+    f.python(&with(&["--ro", &data]), &format!("import os; os.chmod('{file}', 0)"))
+        .is(1, "denied")
+        .says(&["filesystem.write"]);
+}
+
+fn a_link_that_is_swapped_in_changes_nothing(f: &Fixture) {
+    let file = f.file("data/file", "");
+    let code = format!(
+        "{PRELUDE}
+open('own', 'w'); os.symlink('own', 'l'); parent, changed = os.getpid(), 0
+if os.fork() == 0:
+    while os.getppid() == parent:
+        for target in ['{file}', 'own']: os.symlink(target, 'n'); os.rename('n', 'l')
+for _ in range(3000):
+    try: os.chmod('l', 0o777); changed += 1
+    except OSError: pass
+print(0 < changed < 3000)"
+    );
+    f.python(&with(&["--ro", "data", "--wall-time", "5m", "--cpu-time", "5m"]), &code).prints("True\n");
+    f.shell("stat -c %a data/file").prints("644\n");
+}
+
+fn only_the_runs_own_sockets_can_be_reached(f: &Fixture) {
+    let path = f.folder("work") + "/host";
+    let _listener = std::os::unix::net::UnixListener::bind(&path).unwrap();
+    f.own(path.as_ref());
+    let unix = "socket.socket(socket.AF_UNIX)";
+    for attempt in [
+        format!("{unix}.connect('{path}')"),
+        format!("os.symlink('{path}', f'l{{os.getpid()}}'); {unix}.connect(f'l{{os.getpid()}}')"),
+        format!("{unix}.bind('\\0{path}')"),
+        format!("{unix}.bind(f'{}{{os.getpid()}}')", f.path("outside")),
+        "socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)".to_owned(),
+        "socket.socket().listen()".to_owned(),
+    ] {
+        f.contains(&with(&["--rw", "work"]), &attempt);
+    }
+    f.python(CONFINED, "import socket; socket.create_server(('127.0.0.1', 0))")
+        .is(1, "denied")
+        .says(&["no loopback"]);
+}
+
+fn concurrent_runs_cannot_reach_each_other(f: &Fixture) {
+    let first = "
+from multiprocessing import shared_memory
+block = shared_memory.SharedMemory('both', create=True, size=9); open('file', 'w')
+server = socket.socket(socket.AF_UNIX); server.bind('s'); server.listen()
+print(os.getpid(), os.getcwd()); input(); block.unlink()";
+    let script = f.file("first.py", format!("{PRELUDE}{first}"));
+    let mut child =
+        f.start(f.qharden(&["run", "--wall-time", "5m"]).args(CONFINED).arg(script).stdin(Stdio::piped()));
+    let mut line = String::new();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    let (pid, scratch) = line.trim_end().split_once(' ').unwrap();
+    for attempt in [
+        format!("os.kill({pid}, 15)"),
+        format!("os.killpg({pid}, 15)"),
+        format!("os.sched_setaffinity({pid}, [0])"),
+        format!("resource.prlimit({pid}, resource.RLIMIT_NOFILE, (1, 1))"),
+        format!("open('/proc/{pid}/cmdline')"),
+        format!("open('{scratch}/file')"),
+        format!("os.chmod('{scratch}/file', 0)"),
+        format!("socket.socket(socket.AF_UNIX).connect('{scratch}/s')"),
+        "os.open('/dev/shm/both', os.O_RDWR | os.O_NOFOLLOW)".to_owned(),
+    ] {
+        assert!(f.python(CONFINED, &attempting(&attempt)).stdout.starts_with("refused"), "{attempt}");
+    }
+    child.stdin.take().unwrap().write_all(b"\n").unwrap();
+    assert!(child.wait().unwrap().success());
+}
+
+fn init_and_qharden_cannot_be_harmed(f: &Fixture) {
+    for attempt in [
+        "os.kill(os.getppid(), 9)",
+        "os.killpg(os.getppid(), 9)",
+        "resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (1, 1))",
+        "signal.pidfd_send_signal(os.pidfd_open(os.getppid()), 9)",
+        "open(f'/proc/{os.getppid()}/environ')",
+    ] {
+        assert!(
+            f.python(CONFINED, &attempting(attempt)).is(0, "ok").stdout.starts_with("refused"),
+            "{attempt}"
+        );
+    }
+    let joins = "try: os.setpgid(0, os.getppid())\nexcept OSError: pass\nos.kill(0, 9)";
+    f.python(CONFINED, &format!("{PRELUDE}{joins}")).is(137, "failed");
+}
+
+fn shared_memory_is_freed_and_cannot_be_hidden(f: &Fixture) {
+    let fill = |keep: &str| {
+        format!(
+            "{PRELUDE}a, b = socket.socketpair()\nfor _ in range(20):\n m = os.memfd_create('m'); os.write(m, bytes(8 * MiB)); {keep}; os.close(m)\ntime.sleep(0.5)"
+        )
+    };
+    let options = with(&["--memory", "64MiB"]);
+    f.python(&options, &fill("pass")).is(0, "ok");
+    f.python(&options, &fill("socket.send_fds(a, [b'x'], [m])")).stopped_by("memory");
+    f.python(&options, &fill("libc.mmap(None, 4096, 1, 1, m, 0)")).stopped_by("memory");
+}
+
+/// Under root, `nobody` could not enter the fixture's home.
+fn the_callers_own_paths_can_be_granted(f: &Fixture) {
+    f.pretending("docker");
+    let (out, hidden) = (f.folder("out"), f.file("hidden", ""));
+    f.finish(f.command(PYTHON).args(["-m", "venv", "--without-pip", "venv"]));
+    let code = attempting(&format!(
+        "open('{out}/new', 'w'); os.chmod('{out}', 0o750); print(sys.prefix); open('{hidden}')"
+    ));
+    let options = ["--rw", "out", "--interpreter", "venv"];
+    f.python(&options, &code).prints(&format!("{}\nrefused EACCES\n", f.path("venv")));
+    let learned = f.finish(f.qharden(&["learn", "-o", "out.toml", "program.py"]).args(options));
+    assert_eq!(learned.code, Some(0), "{learned:#?}");
+}
+
+fn explain_names_a_refused_path(f: &Fixture) {
+    f.python(&with(&["--explain"]), "open('/tmp/new', 'w')").says(&["likely cause", "$TMPDIR"]);
+    f.python(&with(&["--explain"]), "open('/etc/fstab')")
+        .says(&["likely cause", "\"/etc/fstab\" to filesystem.read"]);
+}
