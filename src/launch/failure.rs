@@ -98,6 +98,9 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         (Stage::Listener, Errno::EBUSY) => "; qharden is inside another sandbox that has a seccomp listener",
         (Stage::Seccomp, Errno::EINVAL | Errno::ENOSYS) => "; this kernel lacks seccomp filters",
         (Stage::Network, Errno::ENOSPC) => "; user.max_net_namespaces is 0 or used up",
+        (Stage::Cgroup, Errno::EACCES | Errno::ENOENT) => {
+            "; qharden must be started inside the same delegated cgroup as the one that it is to use"
+        }
         (Stage::Script, Errno::EEXIST) => "; a grant under /tmp has the same name",
         (Stage::HostName | Stage::Network | Stage::OpenGrant | Stage::Root, Errno::EPERM | Errno::EACCES) => {
             &format!("; {NO_NAMESPACES}")

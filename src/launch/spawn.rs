@@ -140,7 +140,7 @@ fn host_scratch_path(plan: &Plan) -> Result<PathBuf> {
     Ok(folders
         .find(is_usable)
         .ok_or_else(none)?
-        .join(format!("qharden-{:016x}", sys::random().cannot("get random bytes")?)))
+        .join(format!("qharden_{:016x}", sys::random().cannot("get random bytes")?)))
 }
 
 /// Under root, mounts on which `nobody` has the rights of the granted path's owner. Where the kernel

@@ -35,6 +35,9 @@ pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
         {
             Some("Linux 7.1")
         }
+        () if is(&["readonly.device", "net.unix_in_grant"]) && plan.host.landlock_abi.is_none() => {
+            Some("Landlock")
+        }
         () => None,
     };
     if is_unheard && bench.is_confined() && is(&["exec.shm", "limit.memory.shm"]) {

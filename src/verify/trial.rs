@@ -62,7 +62,9 @@ impl Trial {
     pub(super) fn met_hard_limit(&self) -> bool {
         let mut weaker =
             self.report.iter().flat_map(|report| &report.enforced).flat_map(|enforced| &enforced.weaker);
+        let is_out_of_descriptors = matches!(self.progress, Progress::Refused { errno: libc::EMFILE, .. });
         self.limit()
+            .or(is_out_of_descriptors.then_some(Limit::OpenFiles))
             .is_some_and(|limit| weaker.any(|gap| gap.starts_with(&format!("{}{LOWERED}", limit.key()))))
     }
 

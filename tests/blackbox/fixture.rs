@@ -144,7 +144,11 @@ impl Fixture {
     /// Runs to the end, and picks up `report.json` if the command left one.
     pub fn finish(&self, command: &mut Command) -> Ran {
         let _ = fs::remove_file(self.path("report.json"));
-        let output = self.start(command).wait_with_output().unwrap();
+        self.collect(self.start(command))
+    }
+
+    pub fn collect(&self, child: std::process::Child) -> Ran {
+        let output = child.wait_with_output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         Ran {
             code: output.status.code(),

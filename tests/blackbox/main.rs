@@ -3,6 +3,7 @@
 //! What cannot run on this host is reported as ignored, which the standard harness decides too early.
 
 mod ceilings;
+mod cgroups;
 mod command_line;
 mod confined;
 mod corpus;
@@ -56,6 +57,7 @@ fn main() -> std::process::ExitCode {
     }
     let modules = [
         ceilings::CASES,
+        cgroups::CASES,
         command_line::CASES,
         confined::CASES,
         corpus::CASES,
