@@ -50,6 +50,12 @@ pub(crate) fn page_size() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
+/// Not procfs's, which before Linux 6.4 reads a file that is closed to a thread with the program's file ids.
+pub(crate) fn ticks_per_second() -> u64 {
+    // SAFETY: reads a constant of the process.
+    unsafe { libc::sysconf(libc::_SC_CLK_TCK) as u64 }
+}
+
 /// Faults in the start of the heap with one call, which is much cheaper than page by page.
 pub(crate) fn warm_heap() {
     const WARMED: usize = 256 << 10;

@@ -79,7 +79,7 @@ impl Process {
         if stat.state == 'X' || stat.num_threads == 0 {
             return Ok(None);
         }
-        let tick_ns = 1_000_000_000 / procfs::ticks_per_second();
+        let tick_ns = 1_000_000_000 / sys::ticks_per_second();
         let precise = clock.map(|time| std::time::Duration::from(time).as_nanos() as u64);
         self.own = Counters {
             cpu_ns: precise.unwrap_or((stat.utime + stat.stime) * tick_ns),
