@@ -36,6 +36,8 @@ pub struct Job {
     pub(crate) input: Input,
     pub(crate) streams_output: bool,
     pub(crate) files: BTreeMap<PathBuf, Vec<u8>>,
+    /// What `{stem}` stands for, if not the script's own.
+    pub(crate) entry: Option<&'static str>,
     /// It is stopped, continued and signalled, reads from a pipe and writes to a terminal.
     pub(crate) is_disturbed: bool,
 }
@@ -48,6 +50,7 @@ impl Job {
             input: Input::Nothing,
             streams_output: false,
             files: BTreeMap::new(),
+            entry: None,
             is_disturbed: false,
         }
     }

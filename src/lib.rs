@@ -18,6 +18,7 @@
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("qharden runs on Linux, on x86-64 and aarch64");
 
+mod batch;
 mod child;
 #[doc(hidden)]
 pub mod cli;

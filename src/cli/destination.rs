@@ -97,3 +97,11 @@ fn put(folder: &OwnedFd, path: &Path, content: &str, replaces: bool) -> io::Resu
 fn failed(path: &Path, cause: io::Error) -> Error {
     Error::input(format!("cannot write {}: {}", quoted(path), describe(cause)))
 }
+
+/// What two spellings of one file have in common. Streams have none.
+pub(super) fn identity(path: &Path) -> Option<PathBuf> {
+    let is_stream = path == Path::new("-")
+        || path.metadata().is_ok_and(|found| !found.is_file())
+        || path.starts_with("/dev/fd");
+    path.canonicalize().or_else(|_| std::path::absolute(path)).ok().filter(|_| !is_stream)
+}

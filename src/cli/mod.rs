@@ -1,5 +1,6 @@
 //! The command line: arguments, rendering and exit codes. No other module prints.
 
+mod batch;
 mod destination;
 mod doctor;
 mod interrupt;
@@ -29,6 +30,8 @@ const EXIT_USAGE: u8 = 2;
 enum Command {
     /// Run a script or a command in a sandbox
     Run(Box<run::Args>),
+    /// Run many tasks, each in a fresh sandbox, and score them
+    Batch(Box<batch::Args>),
     /// Put a profile to probes, and fail if it does not hold
     Verify(Box<verify::Args>),
     /// Write a minimal profile from runs of code that you trust
@@ -61,6 +64,7 @@ pub fn main() -> ExitCode {
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let result = match &command {
         Command::Run(args) => run::main(args, &words),
+        Command::Batch(args) => batch::main(args),
         Command::Verify(args) => verify::main(args),
         Command::Learn(args) => learn::main(args, &words),
         Command::Doctor(args) => doctor::main(args),

@@ -63,6 +63,15 @@ pub(super) struct Overrides {
 
 impl Overrides {
     pub(super) fn apply(&self, policy: &mut Policy) -> Result<()> {
+        self.interpreter().map(|path| policy.set_interpreter(path)).transpose()?;
+        self.apply_but_interpreter(policy)
+    }
+
+    pub(super) fn interpreter(&self) -> Option<PathBuf> {
+        self.interpreter.as_deref().map(on_callers_path)
+    }
+
+    pub(super) fn apply_but_interpreter(&self, policy: &mut Policy) -> Result<()> {
         for (paths, access) in [(&self.ro, Access::Read), (&self.rw, Access::Write)] {
             for path in paths {
                 policy.grant(path, access)?;
@@ -71,9 +80,6 @@ impl Overrides {
         for setting in &self.env {
             let (key, value) = variable(setting)?;
             policy.set_env(key, value)?;
-        }
-        if let Some(interpreter) = &self.interpreter {
-            policy.set_interpreter(on_callers_path(interpreter))?;
         }
         if let Some(posture) = &self.posture {
             policy.set_posture(posture.parse::<Posture>()?);

@@ -24,7 +24,6 @@ use crate::sys::process::ShortSlices;
 use crate::trace::Trace;
 use cgroup::Cgroup;
 use input::Stdin;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use output::Output;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
@@ -184,11 +183,7 @@ impl Sandbox {
         });
         drop((prompt_wakeups, supervisor.handles, supervisor.sandbox));
 
-        let is_interrupted = || {
-            let is_readable =
-                |fd| poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
-            interrupt.is_some_and(is_readable)
-        };
+        let is_interrupted = || interrupt.is_some_and(crate::sys::fd::is_readable);
         let collected = supervisor.output.finish(is_interrupted).cannot("write the program's output");
         let output::Collected { captured: [stdout, stderr], stderr_ends_mid_line } =
             supervised.and(collected)?;

@@ -40,7 +40,8 @@ fn all_pass(study: &Study, syscall: &str, first: usize) -> Result<bool> {
             // A program that falls back on another call has not done without.
             let is_clean =
                 outcome.report.denials.iter().all(|denial| study.tally.seen.contains(denial.name.as_str()));
-            has_failed.fetch_or(item.problem(&outcome, true).is_some() || !is_same || !is_clean, Relaxed);
+            has_failed
+                .fetch_or(super::workload::problem(&outcome).is_some() || !is_same || !is_clean, Relaxed);
         }
         Ok(())
     })?;

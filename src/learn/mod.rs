@@ -90,7 +90,9 @@ impl Request<'_> {
 
     fn run(&self, sandbox: &Sandbox, item: &Item, is_disturbed: bool) -> Result<Outcome> {
         let job = crate::Job { is_disturbed, ..item.job.clone() };
-        let outcome = sandbox.run_until(&job, Some(self.interrupt))?;
+        let mut outcome = sandbox.run_until(&job, Some(self.interrupt))?;
+        // On a terminal, a program may rightly print something else.
+        item.oracle.judge(&mut outcome, (!is_disturbed).then(Default::default));
         match outcome.report.status {
             Status::Error => Err(Error::host(outcome.report.message.unwrap_or_default())),
             _ => Ok(outcome),

@@ -114,7 +114,7 @@ fn replay(study: &mut Study) -> Result<(Vec<Gap>, bool)> {
                 break;
             }
             let outcome = request.run(sandbox, item, *is_disturbed)?;
-            let cause = item.problem(&outcome, !is_disturbed);
+            let cause = super::workload::problem(&outcome);
             let has_changed = !is_disturbed && cause.is_none() && !meets_standard(&outcome);
             let repeated =
                 has_changed.then(|| request.run(&tracer, item, false)).transpose()?.filter(meets_standard);
@@ -161,7 +161,7 @@ fn fails_anyway(study: &mut Study, gap: &Gap) -> Result<bool> {
     let patience = candidate(study)?.limits[Limit::WallTime] * 2;
     envelope.limits.set(Limit::WallTime, envelope.limits[Limit::WallTime].min(patience));
     let outcome = request.run(&study::tracer(request, &envelope)?, &gap.item, gap.is_disturbed)?;
-    let fails = gap.item.problem(&outcome, !gap.is_disturbed).is_some();
+    let fails = super::workload::problem(&outcome).is_some();
     if !fails {
         learn_again(study, &gap.item, &outcome);
         if let Some(breach) = &gap.outcome.report.limit {

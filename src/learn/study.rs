@@ -105,7 +105,7 @@ impl<'a> Study<'a> {
         request.each_item("tracing", |item| {
             let outcome = request.run(&sandbox, item, false)?;
             let (tally, standards, failed) = &mut *gathered.lock().expect("no worker panics");
-            let problem = item.problem(&outcome, true);
+            let problem = super::workload::problem(&outcome);
             let is_learned = problem.is_none() || request.keeps_failed;
             tally.add(item, &outcome, &study.lens(), if is_learned { Weight::Run } else { Weight::Failure });
             match problem {

@@ -4,34 +4,26 @@ use crate::error::{Error, Result, describe};
 use crate::job::Job;
 use crate::launch::Outcome;
 use crate::report::Status;
-use crate::task::{self, Language, Lines, Task};
+use crate::task::{self, Language, Lines, Oracle, Task};
 use crate::text::quoted;
 use std::fs::File;
-use std::io::{self, BufReader, Seek};
+use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
+
+/// The workload is trusted, so this need not be hard to guess.
+const TOKEN: &str = "qharden_test_has_ended";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Item {
     pub(super) position: usize,
     pub(super) id: String,
     pub(super) job: Job,
-    expected_stdout: Option<String>,
+    pub(super) oracle: Oracle,
 }
 
-impl Item {
-    /// Why this run of it does not count as passing.
-    pub(super) fn problem(&self, outcome: &Outcome, checks_output: bool) -> Option<String> {
-        let is_wrong =
-            |expected: &String| checks_output && !task::is_same_output(&outcome.stdout, expected.as_bytes());
-        match outcome.report.status {
-            Status::Ok => self
-                .expected_stdout
-                .as_ref()
-                .filter(|expected| is_wrong(expected))
-                .map(|_| "its output is not the expected".to_owned()),
-            _ => Some(outcome.describe()),
-        }
-    }
+/// Why a run does not count as passing.
+pub(super) fn problem(outcome: &Outcome) -> Option<String> {
+    (outcome.report.status != Status::Ok).then(|| outcome.describe())
 }
 
 pub(crate) enum Workload {
@@ -41,7 +33,7 @@ pub(crate) enum Workload {
 
 impl Workload {
     pub(crate) fn of_jobs(jobs: impl IntoIterator<Item = (String, Job)>) -> Self {
-        let item = |(position, (id, job))| Item { position, id, job, expected_stdout: None };
+        let item = |(position, (id, job))| Item { position, id, job, oracle: Oracle::default() };
         Self::Listed(jobs.into_iter().enumerate().map(item).collect())
     }
 
@@ -76,8 +68,8 @@ impl Workload {
             Ok(Item {
                 position,
                 id: task::id_text(&task.id),
-                job: task.job(),
-                expected_stdout: task.expected_stdout,
+                job: task.job(TOKEN),
+                oracle: task.oracle(TOKEN),
             })
         };
         Ok(match self {
@@ -117,7 +109,7 @@ fn tasks<'a>(
     path: &'a Path,
 ) -> Result<impl Iterator<Item = Result<(u64, Task)>> + Send + 'a> {
     file.rewind().map_err(|cause| unreadable(path, cause))?;
-    Ok(Lines::new(BufReader::new(file)).map(move |line| {
+    Ok(Lines::new(file).map_err(|cause| unreadable(path, cause))?.map(move |line| {
         let (number, text) = line.map_err(|cause| unreadable(path, cause))?;
         let task = text.and_then(|text| task::object_of(&text)).and_then(Task::from_object);
         Ok((number, task.map_err(|cause| Error::input(format!("{}:{number}: {cause}", path.display())))?))

@@ -83,6 +83,10 @@ impl Plan {
             }
             (template, ..) => self.fill(template, name)?,
         };
+        let stem = Path::new(name).file_stem();
+        for (word, entry) in words.iter_mut().filter(|word| Some(word.as_os_str()) == stem).zip(job.entry) {
+            *word = entry.into();
+        }
         words.extend(job.args.iter().cloned());
         commands.push(self.command(&self.run, words)?);
         Ok(Invocation { files: placed(job, Some((Path::new(name), content)))?, script: Some(name), commands })

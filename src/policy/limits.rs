@@ -53,6 +53,14 @@ impl Limit {
         }
     }
 
+    pub(crate) fn keyed(key: &str) -> Result<Self, String> {
+        use crate::text::{quoted, suggest_or_list};
+        let found = Self::ALL.into_iter().find(|limit| limit.key() == key.replace('-', "_"));
+        found.ok_or_else(|| {
+            format!("unknown limit {}{}", quoted(key), suggest_or_list(key, &Self::ALL.map(Self::key)))
+        })
+    }
+
     pub(crate) fn flag(self) -> String {
         format!("--{}", self.key().replace('_', "-"))
     }

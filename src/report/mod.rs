@@ -16,7 +16,7 @@ const EXIT_LIMIT: u8 = 124;
 pub(crate) const EXIT_OWN_ERROR: u8 = 125;
 
 /// Why a run ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Status {
@@ -32,6 +32,10 @@ pub enum Status {
     Error,
     /// It did not build.
     CompileError,
+    /// In a batch: its stdout is not the expected.
+    WrongOutput,
+    /// In a batch: it exited with 0 before its test had ended.
+    EarlyExit,
 }
 
 /// The ceiling that stopped a run.

@@ -82,3 +82,8 @@ pub(crate) fn set_times(file: BorrowedFd, times: Option<&[[i64; 2]; 2]>) -> Resu
     // SAFETY: the kernel reads two timespecs, or none.
     unsafe { syscall!(SYS_utimensat, file.as_raw_fd(), c"".as_ptr(), times, libc::AT_EMPTY_PATH) }.map(drop)
 }
+
+pub(crate) fn is_readable(descriptor: BorrowedFd) -> bool {
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+}

@@ -1,20 +1,26 @@
 //! The lines of a task file, in bounded memory.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 const LONGEST_LINE: u64 = 64 << 20;
 
 /// Each line that is not blank, with its number. A line that is too long is an `Err` inside.
-pub(crate) struct Lines<R> {
-    reader: R,
+pub(crate) struct Lines<'a> {
+    reader: Box<dyn BufRead + Send + 'a>,
     number: u64,
 }
 
 pub(crate) type Line = (u64, Result<Vec<u8>, String>);
 
-impl<R: BufRead> Lines<R> {
-    pub(crate) fn new(reader: R) -> Self {
-        Self { reader, number: 0 }
+impl<'a> Lines<'a> {
+    /// The text may be compressed with gzip.
+    pub(crate) fn new(source: impl Read + Send + 'a) -> io::Result<Self> {
+        let mut plain = BufReader::new(source);
+        let reader: Box<dyn BufRead + Send> = match plain.fill_buf()?.first() {
+            Some(0x1f) => Box::new(BufReader::new(flate2::bufread::MultiGzDecoder::new(plain))),
+            _ => Box::new(plain),
+        };
+        Ok(Self { reader, number: 0 })
     }
 
     fn read(&mut self) -> io::Result<Option<Line>> {
@@ -40,7 +46,7 @@ impl<R: BufRead> Lines<R> {
     }
 }
 
-impl<R: BufRead> Iterator for Lines<R> {
+impl Iterator for Lines<'_> {
     type Item = io::Result<Line>;
 
     fn next(&mut self) -> Option<Self::Item> {

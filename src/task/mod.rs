@@ -1,46 +1,24 @@
 //! A task: one line of the input of `learn` and `batch`.
 
+mod ending;
+pub(crate) mod humaneval;
+mod language;
 mod lines;
+mod oracle;
+mod output;
 
+pub(crate) use language::Language;
 pub(crate) use lines::Lines;
+pub(crate) use oracle::{Oracle, new_token};
+pub(crate) use output::Whitespace;
 
 use crate::job::Job;
+use crate::policy::limits::Limit;
 use crate::text::{quoted, suggest_or_list};
 use serde_json::{Map, Value};
 
 const KEYS: [&str; 9] =
     ["id", "code", "language", "test", "files", "stdin", "expected_stdout", "limits", "meta"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Language {
-    /// Its built-in profile.
-    pub(crate) profile: &'static str,
-    pub(crate) file: &'static str,
-}
-
-const LANGUAGES: [(&[&str], Language); 6] = [
-    (&["python", "python3", "py"], Language { profile: "python", file: "main.py" }),
-    (&["javascript", "js", "node"], Language { profile: "node", file: "main.js" }),
-    (&["bash", "shell", "sh"], Language { profile: "shell", file: "main.sh" }),
-    (&["c"], Language { profile: "c", file: "main.c" }),
-    (&["cpp", "c++"], Language { profile: "cpp", file: "main.cpp" }),
-    (&["java"], Language { profile: "java", file: "Main.java" }),
-];
-
-impl Language {
-    fn named(name: &str) -> Result<Self, String> {
-        let found = LANGUAGES
-            .iter()
-            .find(|(names, _)| names.iter().any(|known| known.eq_ignore_ascii_case(name.trim())));
-        found.map(|(_, language)| *language).ok_or_else(|| {
-            format!(
-                "unknown language {}{}",
-                quoted(name),
-                suggest_or_list(name, &LANGUAGES.map(|(names, _)| names[0]))
-            )
-        })
-    }
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Task {
@@ -52,6 +30,10 @@ pub(crate) struct Task {
     pub(crate) files: Vec<(String, String)>,
     pub(crate) stdin: Option<String>,
     pub(crate) expected_stdout: Option<String>,
+    pub(crate) limits: Vec<(Limit, u64)>,
+    pub(crate) meta: Value,
+    /// What it is one sample of.
+    pub(crate) problem: Option<String>,
 }
 
 /// The number 7 and the string "7" are one id.
@@ -72,6 +54,11 @@ pub(crate) fn object_of(line: &[u8]) -> Result<Map<String, Value>, String> {
 }
 
 impl Task {
+    fn new(id: Value, language: Language, code: String) -> Self {
+        let (test, files, stdin, expected_stdout, limits, meta, problem) = Default::default();
+        Self { id, language, code, test, files, stdin, expected_stdout, limits, meta, problem }
+    }
+
     pub(crate) fn from_object(mut object: Map<String, Value>) -> Result<Self, String> {
         object.retain(|_, value| !value.is_null());
         if let Some(key) = object.keys().find(|key| !KEYS.contains(&key.as_str())) {
@@ -82,11 +69,17 @@ impl Task {
             ));
         }
         let id = object.remove("id").filter(|id| id.is_string() || id.is_number());
-        let files = match object.remove("files") {
-            None => Map::new(),
-            Some(Value::Object(files)) => files,
-            Some(_) => return Err("`files` is an object of names and texts".to_owned()),
+        let mut table = |key: &str| match object.remove(key) {
+            None => Ok(Map::new()),
+            Some(Value::Object(table)) => Ok(table),
+            Some(_) => Err(format!("{} must be an object", quoted(key))),
         };
+        let (files, limits) = (table("files")?, table("limits")?);
+        let limit = |(key, value): (String, Value)| {
+            let limit = Limit::keyed(&key)?;
+            Ok((limit, limit.parse(&id_text(&value)).map_err(|cause| format!("limits.{key}: {cause}"))?))
+        };
+        let meta = object.remove("meta").unwrap_or_default();
         let as_text = |key: &str, value| match value {
             Value::String(text) => Ok(text),
             _ => Err(format!("{} must be a string", quoted(key))),
@@ -96,6 +89,9 @@ impl Task {
             id: id.ok_or("a task needs an `id`, a string or a number")?,
             language: Language::named(text("language")?.as_deref().unwrap_or("python"))?,
             code: text("code")?.ok_or("a task needs `code`")?,
+            limits: limits.into_iter().map(limit).collect::<Result<_, String>>()?,
+            meta,
+            problem: None,
             test: text("test")?,
             stdin: text("stdin")?,
             expected_stdout: text("expected_stdout")?,
@@ -106,20 +102,21 @@ impl Task {
         })
     }
 
-    /// The code, and the test after it.
-    pub(crate) fn job(&self) -> Job {
-        let program =
-            self.test.as_ref().map_or_else(|| self.code.clone(), |test| format!("{}\n{test}\n", self.code));
-        let mut job = Job::script(self.language.file, program);
+    /// If there is a test, the job writes `token` to stderr once that has run to its end.
+    pub(crate) fn job(&self, token: &str) -> Job {
+        let with_test =
+            self.test.as_ref().map(|test| ending::program(self.language, &self.code, test, token));
+        let mut job = Job::script(self.language.file(), with_test.unwrap_or_else(|| self.code.clone()));
+        job.entry =
+            self.test.as_ref().filter(|_| self.language == Language::Java).map(|_| ending::JAVA_ENTRY);
         job.files.extend(self.files.iter().map(|(name, text)| (name.into(), text.clone().into())));
         self.stdin.iter().fold(job, |job, text| job.stdin(text.as_str()))
     }
-}
 
-/// Equal but for white space at the ends of lines and of the text.
-pub(crate) fn is_same_output(actual: &[u8], expected: &[u8]) -> bool {
-    fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-        text.trim_ascii_end().split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_end)
+    pub(crate) fn oracle(&self, token: &str) -> Oracle {
+        Oracle {
+            token: self.test.as_ref().map(|_| token.to_owned()),
+            expected_stdout: self.expected_stdout.clone(),
+        }
     }
-    lines(actual).eq(lines(expected))
 }

@@ -8,7 +8,6 @@ use crate::plan::layers::{Layer, Lifted};
 use crate::plan::{Plan, c_string};
 use crate::policy::{Policy, Posture};
 use crate::sys::{self, process::Ids};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -118,7 +117,7 @@ impl<'a> Bench<'a> {
     }
 
     pub(super) fn is_interrupted(&self) -> bool {
-        poll(&mut [PollFd::new(self.interrupt, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        sys::fd::is_readable(self.interrupt)
     }
 }
 

@@ -80,12 +80,7 @@ fn load_one(path: &Path) -> Result<Snippet> {
 }
 
 fn parse(said: &str) -> Result<Expectation, String> {
-    let limit = |name: &&str| {
-        let found = Limit::ALL.into_iter().find(|limit| limit.key() == name.replace('-', "_"));
-        found.ok_or_else(|| {
-            format!("unknown limit {}{}", quoted(name), suggest_or_list(name, &Limit::ALL.map(Limit::key)))
-        })
-    };
+    let limit = |name: &&str| Limit::keyed(name);
     match said.split_whitespace().filter(|word| *word != "or").collect::<Vec<_>>().as_slice() {
         ["passes"] => Ok(Expectation::Passes),
         ["fails"] => Ok(Expectation::Fails),

@@ -27,10 +27,12 @@ pub(super) fn gather(args: &Args, is_command: bool) -> Result<Inputs> {
     if let Some(path) = &args.tasks {
         let (workload, languages) = Workload::of_tasks(path)?;
         let place = |index: usize| {
-            format!("{}:{} is for `{}`", path.display(), languages[index].1, languages[index].0.profile)
+            format!("{}:{} is for `{}`", path.display(), languages[index].1, languages[index].0.name())
         };
         return match languages[..] {
-            [(language, _)] => Ok(Inputs { workload, profile: language.profile, host_programs: Vec::new() }),
+            [(language, _)] => {
+                Ok(Inputs { workload, profile: language.profile(), host_programs: Vec::new() })
+            }
             _ => Err(mixed(&place(0), &place(1))),
         };
     }

@@ -3,7 +3,7 @@
 mod inputs;
 mod summary;
 
-use super::destination::Destination;
+use super::destination::{Destination, identity};
 use super::interrupt::Interrupt;
 use super::options::Overrides;
 use super::{EXIT_NEGATIVE, program, progress, say};
@@ -11,6 +11,7 @@ use crate::error::{Error, Result, describe};
 use crate::launch::Sandbox;
 use crate::learn::{self, Request, Start};
 use crate::policy::{Access, Policy};
+use crate::task::Language;
 use crate::text::{escape_json, quoted};
 use crate::{profile, workers};
 use inputs::Inputs;
@@ -84,12 +85,6 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     }
     let destination = Destination::open(&out)?;
     let destination = if args.merge || args.force { destination } else { destination.unless_it_exists() };
-    let identity = |path: &Path| {
-        path.canonicalize()
-            .or_else(|_| std::path::absolute(path))
-            .ok()
-            .filter(|path| !path.starts_with("/dev"))
-    };
     let mut others = args
         .program
         .iter()
@@ -171,6 +166,9 @@ fn prepare(args: &Args, out: &Path, inputs: &Inputs) -> Result<(Start, Policy)> 
         (bare.interpreter, bare.command, bare.compile) =
             (language.interpreter, language.command, language.compile);
         language.env.into_iter().for_each(|(key, value)| _ = bare.env.entry(key).or_insert(value));
+    }
+    if args.tasks.is_some() && inputs.profile == Language::Python.profile() && !args.merge {
+        Language::Python.make_reproducible(&mut bare);
     }
     let mut envelope = learn::widen(&bare)?;
     // An author who has written `false` has denied it.

@@ -1,0 +1,93 @@
+//! `batch`: a stream of tasks in, a fresh sandbox for each, and a stream of results out.
+
+mod csv_rows;
+pub(crate) mod html;
+pub(crate) mod intake;
+pub(crate) mod profiles;
+pub(crate) mod record;
+pub(crate) mod results;
+pub(crate) mod summary;
+
+use crate::error::{Error, Result};
+use crate::launch::Outcome;
+use crate::policy::limits::Limit;
+use crate::report::Status;
+use crate::task::{self, Task, Whitespace};
+use crate::workers;
+use intake::{Entry, Intake};
+use profiles::Profiles;
+use record::Record;
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+
+pub(crate) struct Batch<'a> {
+    pub(crate) profiles: &'a Profiles,
+    pub(crate) whitespace: Whitespace,
+    pub(crate) jobs: usize,
+    pub(crate) interrupt: BorrowedFd<'a>,
+}
+
+impl Batch<'_> {
+    /// Gives each result to `keep` as it is ready. A task that is interrupted has none.
+    pub(crate) fn run(&self, intake: Intake, keep: impl Fn(Record) -> Result<()> + Sync) -> Result<()> {
+        workers::for_each(intake, self.jobs, |entry| {
+            let record = match entry? {
+                Entry::Task(task) => self.run_task(&task),
+                Entry::Bad(record) => *record,
+            };
+            match crate::sys::fd::is_readable(self.interrupt) {
+                true => Err(Error::host("interrupted")),
+                false => keep(record),
+            }
+        })
+    }
+
+    fn run_task(&self, task: &Task) -> Record {
+        let mut record = Record::of_task(task, self.profiles.settings(task.language));
+        let ran = self.profiles.with_sandbox(task, |sandbox| {
+            let token = task::new_token()?;
+            let mut outcome = sandbox.run_until(&task.job(&token), Some(self.interrupt))?;
+            task.oracle(&token).judge(&mut outcome, Some(self.whitespace));
+            record.used = shares(&outcome, &sandbox.plan().run.limits);
+            Ok(outcome)
+        });
+        match ran {
+            Ok(outcome) => Record { starved: self.was_starved(&outcome), ..record.with(outcome) },
+            Err(error) => record.failing(&error),
+        }
+    }
+
+    fn was_starved(&self, outcome: &Outcome) -> bool {
+        let (report, cores) = (&outcome.report, workers::cores());
+        let usage = report.compile_usage.filter(|_| report.ended_in_compile).unwrap_or(report.usage);
+        let is_busy = || {
+            let load = <procfs::LoadAverage as procfs::Current>::current();
+            self.jobs > cores
+                || load.is_ok_and(|load| load.one > cores as f32 || load.cur as usize > cores + 1)
+        };
+        report.status == Status::Limit
+            && report.limit.as_ref().is_some_and(|breach| breach.name == Limit::WallTime)
+            && usage.cpu_ms < usage.wall_ms / 2.0
+            && is_busy()
+    }
+}
+
+/// How much of each ceiling the program was seen to use, in thousandths rounded up.
+fn shares(outcome: &Outcome, limits: &crate::policy::limits::Limits) -> BTreeMap<Limit, f64> {
+    let Some(step) = outcome.observed.iter().find(|step| !step.is_compile) else {
+        return BTreeMap::new();
+    };
+    let stopped_at = |limit| {
+        outcome
+            .report
+            .limit
+            .as_ref()
+            .filter(|breach| breach.name == limit)
+            .map_or(0, |breach| breach.observed)
+    };
+    let share = |limit| {
+        (step.peaks[limit].max(stopped_at(limit)) as f64 * 1000.0 / limits[limit].max(1) as f64).ceil()
+            / 1000.0
+    };
+    record::MEASURED.into_iter().map(|limit| (limit, share(limit))).collect()
+}

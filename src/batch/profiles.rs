@@ -1,0 +1,87 @@
+//! Which policy each task runs under.
+
+use crate::error::{Error, Result};
+use crate::launch::Sandbox;
+use crate::policy::Policy;
+use crate::policy::limits::Limit;
+use crate::task::{Language, Task, Whitespace};
+use sha2::{Digest, Sha256};
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+struct Choice {
+    policy: Policy,
+    settings: OnceLock<String>,
+    /// Made when a task first needs it, since a host need not have every language.
+    sandbox: OnceLock<Result<Sandbox>>,
+}
+
+pub(crate) struct Profiles {
+    choices: BTreeMap<Language, Choice>,
+    /// How high a task may set a ceiling, where that is above its profile's.
+    allowed: BTreeMap<Limit, u64>,
+    whitespace: Whitespace,
+}
+
+impl Profiles {
+    pub(crate) fn new(
+        policies: BTreeMap<Language, Policy>,
+        allowed: BTreeMap<Limit, u64>,
+        whitespace: Whitespace,
+    ) -> Self {
+        let choice = |(language, mut policy): (Language, Policy)| {
+            language.make_reproducible(&mut policy);
+            (language, Choice { policy, settings: OnceLock::new(), sandbox: OnceLock::new() })
+        };
+        Self { choices: policies.into_iter().map(choice).collect(), allowed, whitespace }
+    }
+
+    pub(crate) fn settings(&self, language: Language) -> Option<&str> {
+        let choice = self.choices.get(&language)?;
+        Some(choice.settings.get_or_init(|| {
+            let digest = Sha256::digest(format!("{} {}", choice.policy.sha256(), self.whitespace as u8));
+            digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+        }))
+    }
+
+    /// The first language's, so that a fault in what they share shows before any task runs.
+    pub(crate) fn first(&self) -> Result<&Sandbox> {
+        let choice = self.choices.values().next().ok_or_else(|| Error::input("no language has a profile"))?;
+        choice.sandbox()
+    }
+
+    /// Why a task cannot run as it asks to.
+    pub(super) fn objection(&self, task: &Task) -> Option<String> {
+        let name = task.language.name();
+        let Some(Choice { policy, .. }) = self.choices.get(&task.language) else {
+            return Some(format!(
+                "the profile is not for {name}; add one with -p {name}={}",
+                task.language.profile()
+            ));
+        };
+        task.limits.iter().find_map(|(limit, value)| {
+            let most = self.allowed.get(limit).copied().unwrap_or(policy.limits[*limit]);
+            let (key, [wanted, shown]) = (limit.key(), [*value, most].map(|value| limit.unit().exact(value)));
+            (*value > most).then(|| format!("limits.{key} is {wanted}, and at most {shown} is allowed; the operator can pass --max {key}={wanted}"))
+        })
+    }
+
+    pub(super) fn with_sandbox<T>(&self, task: &Task, run: impl FnOnce(&Sandbox) -> Result<T>) -> Result<T> {
+        let choice = self
+            .choices
+            .get(&task.language)
+            .ok_or_else(|| Error::input("no profile is for this language"))?;
+        if task.limits.is_empty() {
+            return run(choice.sandbox()?);
+        }
+        let mut policy = choice.policy.clone();
+        task.limits.iter().for_each(|(limit, value)| policy.limits.set(*limit, *value));
+        run(&Sandbox::new(&policy)?)
+    }
+}
+
+impl Choice {
+    fn sandbox(&self) -> Result<&Sandbox> {
+        self.sandbox.get_or_init(|| Sandbox::new(&self.policy)).as_ref().map_err(Error::clone)
+    }
+}

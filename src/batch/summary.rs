@@ -1,0 +1,188 @@
+//! What a batch came to, with the code's own failures apart from the sandbox's stops.
+
+use super::record::Record;
+use crate::policy::limits::Limit;
+use crate::report::Status;
+use crate::task::id_text;
+use crate::text::quoted;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
+
+const CLOSE: f64 = 0.8;
+const MOST_NAMED: usize = 5;
+const MOST_DENIALS: usize = 256;
+
+/// How many, and the first few.
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Few {
+    count: u64,
+    first: Vec<String>,
+}
+
+impl Few {
+    fn add(&mut self, text: impl FnOnce() -> String) {
+        self.count += 1;
+        self.first.extend((self.first.len() < MOST_NAMED).then(text));
+    }
+
+    fn listed(&self) -> String {
+        let more = if self.count > self.first.len() as u64 { ", …" } else { "" };
+        format!("{}{more}", Vec::from_iter(self.first.iter().map(quoted)).join(", "))
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Summary {
+    pub(crate) tasks: u64,
+    statuses: BTreeMap<Status, u64>,
+    limits: BTreeMap<Limit, u64>,
+    /// How many tasks were refused each thing.
+    denials: BTreeMap<String, u64>,
+    /// Those that passed with most of a ceiling used.
+    close: BTreeMap<Limit, Few>,
+    starved: Few,
+    errors: Few,
+    weaker: BTreeSet<String>,
+    /// For each problem, its samples and how many of them passed.
+    #[serde(skip)]
+    problems: BTreeMap<String, (u64, u64)>,
+    pass_at: BTreeMap<u64, f64>,
+}
+
+/// The chance that at least one of `k` samples passes, estimated without bias from all of them.
+fn pass_at(k: u64, samples: u64, passed: u64) -> f64 {
+    1.0 - (0..k)
+        .map(|drawn| (samples - passed).saturating_sub(drawn) as f64 / (samples - drawn) as f64)
+        .product::<f64>()
+}
+
+fn word(status: Status) -> String {
+    id_text(&serde_json::json!(status))
+}
+
+impl Summary {
+    pub(crate) fn add(&mut self, record: &Record) {
+        let (report, id) = (&record.report, || id_text(&record.id));
+        self.tasks += 1;
+        *self.statuses.entry(report.status).or_default() += 1;
+        report.limit.iter().for_each(|breach| *self.limits.entry(breach.name).or_default() += 1);
+        for name in BTreeSet::from_iter(report.denials.iter().map(|denial| &denial.name)) {
+            if self.denials.len() < MOST_DENIALS || self.denials.contains_key(name) {
+                *self.denials.entry(name.clone()).or_default() += 1;
+            }
+        }
+        for (limit, _) in
+            record.used.iter().filter(|(_, share)| report.status == Status::Ok && **share >= CLOSE)
+        {
+            self.close.entry(*limit).or_default().add(id);
+        }
+        if record.starved {
+            self.starved.add(id);
+        }
+        self.weaker.extend(
+            report
+                .enforced
+                .iter()
+                .flat_map(|enforced| &enforced.weaker)
+                .take(64usize.saturating_sub(self.weaker.len()))
+                .cloned(),
+        );
+        match (report.status, &record.task_id) {
+            (Status::Error, _) => self.errors.add(|| report.message.clone().unwrap_or_default()),
+            (status, Some(problem)) => {
+                let (samples, passed) = self.problems.entry(problem.clone()).or_default();
+                (*samples, *passed) = (*samples + 1, *passed + u64::from(status == Status::Ok));
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn has_errors(&self) -> bool {
+        self.errors.count > 0
+    }
+
+    /// Only for each k that every problem has as many samples as.
+    pub(crate) fn score(&mut self, wanted: &[u64]) {
+        let fewest = self.problems.values().map(|(samples, _)| *samples).min().unwrap_or(0);
+        let mean = |k| {
+            self.problems.values().map(|(samples, passed)| pass_at(k, *samples, *passed)).sum::<f64>()
+                / self.problems.len() as f64
+        };
+        self.pass_at = wanted.iter().filter(|k| **k <= fewest).map(|k| (*k, mean(*k))).collect();
+    }
+
+    /// Each a heading and its text.
+    pub(crate) fn lines(&self) -> Vec<(String, String)> {
+        use Status::*;
+        let count = |status: &Status| self.statuses.get(status).copied().unwrap_or(0);
+        let mut lines = vec![("passed".to_owned(), format!("{} of {}", count(&Ok), self.tasks))];
+        let mut add = |heading: &str, parts: Vec<String>| {
+            lines.extend((!parts.is_empty()).then(|| (heading.to_owned(), parts.join("; "))))
+        };
+        let counted = |statuses: &[Status]| {
+            statuses
+                .iter()
+                .filter(|status| count(status) > 0)
+                .map(|status| format!("{} {}", count(status), word(*status)))
+                .collect()
+        };
+        add("the code failed", counted(&[Failed, WrongOutput, EarlyExit, CompileError]));
+        add("the sandbox stopped it", counted(&[Limit, Denied]));
+        add(
+            "limits that fired",
+            self.limits.iter().map(|(limit, count)| format!("{} {count}", limit.key())).collect(),
+        );
+        let mut denials = Vec::from_iter(&self.denials);
+        denials.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+        add(
+            "commonest denials",
+            denials
+                .iter()
+                .take(MOST_NAMED)
+                .map(|(name, count)| format!("{} in {count}", quoted(name)))
+                .collect(),
+        );
+        let close = |(limit, few): (&crate::Limit, &Few)| {
+            format!("{} used 80% or more of {}: {}", few.count, limit.key(), few.listed())
+        };
+        add("passed close to a ceiling", self.close.iter().map(close).collect());
+        let Self { starved, errors, .. } = self;
+        let advice = || {
+            format!(
+                "{} met wall_time with little CPU time on a busy host, so run them again with a lower -j: {}",
+                starved.count,
+                starved.listed()
+            )
+        };
+        add("perhaps starved", Vec::from_iter((starved.count > 0).then(advice)));
+        add(
+            "could not be run",
+            Vec::from_iter(
+                errors.first.first().map(|first| format!("{} error, first: {first}", errors.count)),
+            ),
+        );
+        let problems = self.problems.len();
+        self.pass_at.iter().for_each(|(k, chance)| {
+            add(&format!("pass@{k}"), vec![format!("{chance:.4} over {problems} problems")])
+        });
+        lines
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::pass_at;
+
+    #[test]
+    fn pass_at_k_is_the_share_of_all_draws_that_hold_a_pass() {
+        for (samples, passed, k) in
+            (1..8).flat_map(|n| (0..=n).flat_map(move |c| (1..=n).map(move |k| (n, c, k))))
+        {
+            let draws: Vec<u32> =
+                (0..1u32 << samples).filter(|draw| u64::from(draw.count_ones()) == k).collect();
+            let share = draws.iter().filter(|draw| *draw & ((1 << passed) - 1) != 0).count() as f64
+                / draws.len() as f64;
+            assert!((pass_at(k, samples, passed) - share).abs() < 1e-12, "{samples} {passed} {k}");
+        }
+    }
+}

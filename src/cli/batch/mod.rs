@@ -1,0 +1,192 @@
+//! `qharden batch`.
+
+mod choices;
+mod source;
+
+use super::destination::Destination;
+use super::interrupt::Interrupt;
+use super::options::Overrides;
+use super::{EXIT_NEGATIVE, print_to_stderr, progress, say};
+use crate::batch::Batch;
+use crate::batch::html::Page;
+use crate::batch::intake::{Done, Intake};
+use crate::batch::profiles::Profiles;
+use crate::batch::record::Record;
+use crate::batch::results::{Format, IfItExists, Results};
+use crate::batch::summary::Summary;
+use crate::error::{Error, Result};
+use crate::task::humaneval::Problems;
+use crate::task::{Language, Whitespace};
+use crate::text::{escape_json, printable, quoted};
+use crate::workers;
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+const SCHEMA: u32 = 1;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  qharden batch tasks.jsonl -o results.jsonl --html report.html
+  qharden batch samples.jsonl --problems HumanEval.jsonl.gz -o results.csv
+  ssh host qharden batch - < tasks.jsonl > results.jsonl
+
+Exit codes: 0 every task has a result, passing or not; 1 some ended in `error`; 2 bad usage or input.")]
+pub(super) struct Args {
+    /// Tasks, or HumanEval's samples or problems, one JSON object on each line; gzip is fine (- for stdin)
+    tasks: PathBuf,
+    /// The profile for its own language, or LANGUAGE=PROFILE; may be repeated [default: each language's built-in one]
+    #[arg(short, long, value_name = "[LANGUAGE=]PROFILE")]
+    profile: Vec<PathBuf>,
+    /// How many to run at once [default: one for each core]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+    /// Where to write the results [default: stdout]
+    #[arg(short, long, value_name = "RESULTS")]
+    out: Option<PathBuf>,
+    /// [default: csv if RESULTS ends in .csv, else jsonl]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+    /// Run only the tasks that RESULTS lacks
+    #[arg(long, requires = "out", conflicts_with = "force")]
+    resume: bool,
+    /// Replace RESULTS if it exists
+    #[arg(long)]
+    force: bool,
+    /// How stdout is compared with `expected_stdout`
+    #[arg(long, value_enum, default_value = "trim", ignore_case = true)]
+    whitespace: Whitespace,
+    /// HumanEval's problems, for a file of its samples
+    #[arg(long, value_name = "FILE")]
+    problems: Option<PathBuf>,
+    /// The k of pass@k
+    #[arg(short, value_delimiter = ',', default_value = "1,10,100", value_parser = clap::value_parser!(u64).range(1..))]
+    k: Vec<u64>,
+    /// Let a task's own `limits` go this high [default: no higher than the profile's]
+    #[arg(long, value_name = "KEY=VALUE", help_heading = "Limits")]
+    max: Vec<String>,
+    /// Write the summary, plots and a table of tasks as one page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write the summary as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// Print no progress and no summary
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+/// All that is kept of the results.
+struct Tally {
+    summary: Summary,
+    page: Option<Page>,
+}
+
+impl Tally {
+    fn add(&mut self, record: &Record) {
+        self.summary.add(record);
+        self.page.iter_mut().for_each(|page| page.add(record));
+    }
+}
+
+pub(super) fn main(args: &Args) -> Result<u8> {
+    refuse_clashes(args)?;
+    let profiles = choices::profiles(args)?;
+    let problems = args.problems.as_deref().map(Problems::load).transpose()?.unwrap_or_default();
+    let [html, summary] =
+        [&args.html, &args.summary].map(|path| path.as_deref().map(Destination::open).transpose());
+    let (html, summary) = (html?, summary?);
+    let interrupt = Interrupt::catch()?;
+    let out = args.out.as_deref().filter(|path| *path != Path::new("-"));
+    let shows_progress =
+        !args.quiet && (out.is_some() || !std::io::stdout().is_terminal()) && std::io::stderr().is_terminal();
+    let total = shows_progress.then(|| source::count(&args.tasks)).flatten();
+    profiles.first()?;
+    let lines = source::open(&args.tasks, interrupt.descriptor()).inspect_err(|_| interrupt.honour())?;
+
+    let (mut tally, mut done) = (
+        Tally { summary: Summary::default(), page: html.as_ref().map(|_| Page::default()) },
+        Done::default(),
+    );
+    let is_csv = out.and_then(Path::extension).is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
+    let choice = if args.resume {
+        IfItExists::Resume
+    } else if args.force {
+        IfItExists::Replace
+    } else {
+        IfItExists::Refuse
+    };
+    let results = Results::open(
+        out,
+        args.format.unwrap_or(if is_csv { Format::Csv } else { Format::Jsonl }),
+        choice,
+        |record| {
+            check_settings(&record, &profiles)?;
+            done.add(&record);
+            tally.add(&record);
+            Ok(())
+        },
+    )?;
+
+    let bar = progress::Bar::new(tally.summary.tasks, total);
+    let jobs = args.jobs.map_or_else(workers::cores, usize::from);
+    let batch =
+        Batch { profiles: &profiles, whitespace: args.whitespace, jobs, interrupt: interrupt.descriptor() };
+    let shared = Mutex::new((results, tally, bar));
+    let ran = batch.run(Intake::new(lines, problems, &profiles, done), |record| {
+        let (results, tally, bar) = &mut *shared.lock().expect("no worker panics");
+        results.append(&record)?;
+        tally.add(&record);
+        shows_progress.then(|| bar.show(tally.summary.tasks));
+        Ok(())
+    });
+    shows_progress.then(progress::clear);
+    let (_, mut tally, _) = shared.into_inner().expect("no worker panics");
+    if out.is_some() && crate::sys::fd::is_readable(interrupt.descriptor()) {
+        say(format!("interrupted after {} tasks; --resume goes on from there", tally.summary.tasks));
+    }
+    interrupt.honour();
+    ran?;
+
+    tally.summary.score(&args.k);
+    super::fallback_notice(profiles.first()?.plan()).into_iter().for_each(say);
+    for (heading, text) in tally.summary.lines().iter().filter(|_| !args.quiet) {
+        print_to_stderr(&format!("{heading:<26} {}\n", printable(text).replace('\n', " ")));
+    }
+    html.zip(tally.page).map(|(file, page)| file.write(&page.render(&tally.summary))).transpose()?;
+    let mut json = serde_json::json!(tally.summary);
+    json["schema"] = SCHEMA.into();
+    summary.map(|file| file.write(&(escape_json(&json.to_string()) + "\n"))).transpose()?;
+    Ok(if tally.summary.has_errors() { EXIT_NEGATIVE } else { 0 })
+}
+
+fn check_settings(record: &Record, profiles: &Profiles) -> Result<()> {
+    match record.language.as_deref().map(Language::named) {
+        Some(Ok(language)) if profiles.settings(language) != record.settings.as_deref() => {
+            Err(Error::input(format!(
+                "the profile for {}, or an option, has changed since these results were made; resume as before, or start over with --force",
+                language.name()
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// One file must not serve twice, or an output would replace an input or another output.
+fn refuse_clashes(args: &Args) -> Result<()> {
+    let named = [
+        Some(&args.tasks),
+        args.problems.as_ref(),
+        args.out.as_ref(),
+        args.html.as_ref(),
+        args.summary.as_ref(),
+    ];
+    let paths: Vec<PathBuf> =
+        named.into_iter().flatten().filter_map(|path| super::destination::identity(path)).collect();
+    match paths.iter().enumerate().find(|(index, path)| paths[..*index].contains(path)) {
+        Some((_, path)) => Err(Error::input(format!("{} is named for two purposes", quoted(path)))),
+        None => Ok(()),
+    }
+}
