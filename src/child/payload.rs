@@ -10,9 +10,10 @@ use crate::probe::Probe;
 use crate::sys::{self, identity, process, syscall};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
+use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::resource::setrlimit;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 use std::convert::Infallible;
@@ -79,6 +80,9 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
     }
     if keeps(Layer::Capabilities) && !plan.passes_modes() {
         identity::drop_capabilities().during(Stage::Privileges)?;
+    }
+    if !plan.has(CloneFlags::CLONE_NEWPID) {
+        prctl::set_pdeathsig(Signal::SIGKILL).during(Stage::Session)?;
     }
     if keeps(Layer::NoNewPrivileges) {
         prctl::set_no_new_privs().during(Stage::Privileges)?;

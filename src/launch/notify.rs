@@ -33,6 +33,8 @@ pub(super) struct Notified<'a> {
     /// In a confined run that is traced, their paths too.
     pub(super) recorder: Option<Recorder>,
     broker: Broker<'a>,
+    /// At most one for each thread.
+    parked: Vec<libc::seccomp_notif>,
     pub(super) sent_own_size_signal: bool,
 }
 
@@ -46,6 +48,7 @@ impl<'a> Notified<'a> {
             heard: Trace::default(),
             recorder: None,
             broker: Broker::new(plan, scratch),
+            parked: Vec::new(),
             sent_own_size_signal: false,
         }
     }
@@ -61,6 +64,26 @@ impl<'a> Notified<'a> {
             Err(Errno::ENOENT | Errno::EINTR) => return Ok(None),
             waiting => waiting?,
         };
+        self.answer(waiting, listener, watch, handles)
+    }
+
+    /// Tries again the calls that had to wait.
+    pub(super) fn retry(&mut self, watch: &mut Watch, handles: &Handles) -> Result<()> {
+        for (waiting, listener) in
+            std::mem::take(&mut self.parked).into_iter().zip(handles.listener.iter().cycle())
+        {
+            self.answer(waiting, listener.as_fd(), watch, handles)?;
+        }
+        Ok(())
+    }
+
+    fn answer(
+        &mut self,
+        waiting: libc::seccomp_notif,
+        listener: BorrowedFd,
+        watch: &mut Watch,
+        handles: &Handles,
+    ) -> Result<Option<Stop>> {
         let call =
             Call { audit_arch: waiting.data.arch, number: waiting.data.nr as u32, args: waiting.data.args };
         let policy = &self.plan.policy.syscalls;
@@ -91,6 +114,7 @@ impl<'a> Notified<'a> {
                 }
             }
         };
+        self.parked.extend(matches!(answer, Answer::Later).then_some(waiting));
         match seccomp::answer(listener, waiting.id, answer) {
             Err(Errno::ENOENT) => Ok(None),
             result => result.map(|()| None),

@@ -121,11 +121,12 @@ fn ruleset(abi: ABI, loopback: bool) -> Result<OwnedFd> {
 }
 
 fn host_scratch_path(plan: &Plan) -> Result<PathBuf> {
-    // `nobody` cannot enter a folder that root has set aside for itself.
+    // No profile can grant /tmp, so there no other run can reach it. `nobody` cannot enter root's own TMPDIR.
     let own = Some(plan.host.temp_folder.as_path()).filter(|_| !plan.host.is_root);
-    let mut folders = own
+    let mut folders = [Path::new("/tmp")]
         .into_iter()
-        .chain(["/tmp", "/var/tmp"].map(Path::new))
+        .chain(own)
+        .chain([Path::new("/var/tmp")])
         .filter_map(|folder| folder.canonicalize().ok());
     // In a grant, it would be open to every other run that has the grant.
     let is_usable = |folder: &PathBuf| {

@@ -117,6 +117,9 @@ impl<'a> Supervisor<'a> {
             match step.swept_at {
                 None if sys::now() >= step.watch.next_sample() => {
                     let breach = self.sample(step)?;
+                    step.notified
+                        .retry(&mut step.watch, &self.handles)
+                        .cannot("answer the program's syscall")?;
                     step.samples += 1;
                     if self.is_disturbed && step.samples.is_power_of_two() {
                         step.watch.disturb();

@@ -251,7 +251,7 @@ fn require_landlock(
     match (host.landlock_abi, posture) {
         (None, Posture::Hardened) => {
             let cause = format!(
-                "{LACK}. That leaves namespaces alone to keep files private, where the host has those"
+                "{LACK}. That leaves namespaces alone to keep files private; on a host that refuses those too, nothing can run"
             );
             weaker.push(weaker::broken(policy, Promise::Landlock, &cause)?)
         }

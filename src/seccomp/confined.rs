@@ -6,7 +6,9 @@ use crate::policy::syscalls::Test;
 use libc::*;
 
 const ABI_WITH_TRUNCATE: u32 = 3;
-pub(crate) const ABI_WITH_SCOPES: u32 = 6;
+const ABI_WITH_SCOPES: u32 = 6;
+/// The broker listens with this as it binds, and a socket is charged for all that its backlog can hold.
+pub(crate) const BACKLOG: u64 = 32;
 
 /// What the supervisor is asked to do or to decide. See `launch/broker`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,16 +69,11 @@ fn files(landlock_abi: u32) -> Vec<Guard> {
         [("request", Test::OneOf { mask: 0xff00, values: FILE_REQUESTS.into() })],
         Answer(EOPNOTSUPP),
     ));
+    // Landlock asks no right for an open that neither reads nor writes, and ioctls can follow.
+    guards.extend(each("open openat", |call| guard(call, [("flags", all_bits(O_ACCMODE))], Answer(EACCES))));
     if landlock_abi < ABI_WITH_TRUNCATE {
-        let unwritable = || {
-            (
-                "flags",
-                Test::OneOf {
-                    mask: (O_TRUNC | O_ACCMODE) as u64,
-                    values: vec![O_TRUNC as u64, (O_TRUNC | O_ACCMODE) as u64],
-                },
-            )
-        };
+        let unwritable =
+            || ("flags", Test::OneOf { mask: (O_TRUNC | O_ACCMODE) as u64, values: vec![O_TRUNC as u64] });
         guards.extend(each("open openat", |call| guard(call, [unwritable()], Answer(EACCES))));
         guards.push(guard("truncate", [], Broker(Errand::Metadata)));
     }
@@ -122,6 +119,7 @@ fn sockets() -> Vec<Guard> {
         guard("socketpair", [("domain", not(AF_UNIX))], Broker(Errand::Network)),
         // One end of a datagram pair can send to any socket file.
         guard("socketpair", [other_than(&[SOCK_STREAM, SOCK_SEQPACKET])], Broker(Errand::Network)),
+        guard("listen", [("1", Test::Range { min: BACKLOG + 1, max: u32::MAX.into() })], Answer(0)),
         guard("bind", [], Broker(Errand::Bind)),
         guard("connect", [], Broker(Errand::Connect)),
     ]

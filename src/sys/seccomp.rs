@@ -58,10 +58,13 @@ pub(crate) enum Answer {
     Return(i64),
     /// Execute the call. Safe only if the decision rests on registers alone.
     Continue,
+    /// Leave it waiting.
+    Later,
 }
 
 pub(crate) fn answer(listener: BorrowedFd, id: u64, answer: Answer) -> Result<()> {
     let (val, error, flags) = match answer {
+        Answer::Later => return Ok(()),
         Answer::Fail(errno) => (0, -errno, 0),
         Answer::Return(value) => (value, 0, 0),
         Answer::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),

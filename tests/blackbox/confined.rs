@@ -13,6 +13,9 @@ crate::cases![
     concurrent_runs_cannot_reach_each_other,
     init_and_qharden_cannot_be_harmed,
     shared_memory_is_freed_and_cannot_be_hidden,
+    nothing_hides_in_a_socket,
+    a_full_backlog_makes_a_connection_wait,
+    the_broker_lends_no_rights,
     the_callers_own_paths_can_be_granted,
     explain_names_a_refused_path,
 ];
@@ -42,7 +45,7 @@ if __name__ == '__main__':
     child = subprocess.Popen(['sleep', '9'], start_new_session=True)
     os.setpriority(os.PRIO_PROCESS, child.pid, 19); os.killpg(child.pid, 15); assert child.wait() == -15
     print('done')";
-    let ran = f.python(CONFINED, &format!("{PRELUDE}{code}"));
+    let ran = f.python(&with(&["--wall-time", "5m", "--cpu-time", "5m"]), &format!("{PRELUDE}{code}"));
     assert_eq!(ran.prints("done\n").report["denials"], serde_json::json!([]));
 }
 
@@ -188,6 +191,36 @@ fn shared_memory_is_freed_and_cannot_be_hidden(f: &Fixture) {
     f.python(&options, &fill("libc.mmap(None, 4096, 1, 1, m, 0)")).stopped_by("memory");
 }
 
+fn nothing_hides_in_a_socket(f: &Fixture) {
+    let files = "a, b = socket.socketpair()\nfor _ in range(20):\n with tempfile.TemporaryFile() as file: file.write(bytes(4 * MiB)); file.flush(); socket.send_fds(a, [b'x'], [file.fileno()])\ntime.sleep(5)";
+    f.python(&with(&["--disk", "8MiB"]), &format!("{PRELUDE}{files}")).stopped_by("disk");
+    let backlogs = "servers = []\nfor name in map(str, range(30)):\n servers.append(socket.socket(socket.AF_UNIX)); servers[-1].bind(name); servers[-1].listen(4096)\n for _ in range(30):\n  with socket.socket(socket.AF_UNIX) as client: client.connect(name); client.send(bytes(150_000))\ntime.sleep(5)";
+    f.python(&with(&["--memory", "64MiB"]), &format!("{PRELUDE}{backlogs}")).stopped_by("memory");
+}
+
+fn a_full_backlog_makes_a_connection_wait(f: &Fixture) {
+    let code = "os.umask(0o077); server = socket.socket(socket.AF_UNIX); server.bind('s'); server.listen(0)
+threading.Timer(0.2, lambda: [server.accept() for _ in range(3)]).start()
+for _ in range(3): socket.socket(socket.AF_UNIX).connect('s')
+print(oct(os.stat('s').st_mode & 0o777))";
+    f.python(CONFINED, &format!("{PRELUDE}{code}")).prints("0o700\n");
+}
+
+fn the_broker_lends_no_rights(f: &Fixture) {
+    let (file, hidden) = (f.file("work/file", ""), f.file("hidden", ""));
+    let mut attempts =
+        vec!["open('f', 'w'); os.chown('f', -1, 0)".to_owned(), format!("os.open('{hidden}', 3)")];
+    if std::os::unix::fs::chown(&file, Some(54329), None).is_ok() {
+        attempts.push(format!("os.chmod('{file}', 0o666)"));
+    }
+    for attempt in attempts {
+        assert!(
+            f.python(&with(&["--rw", "work"]), &attempting(&attempt)).stdout.starts_with("refused"),
+            "{attempt}"
+        );
+    }
+}
+
 /// Under root, `nobody` could not enter the fixture's home.
 fn the_callers_own_paths_can_be_granted(f: &Fixture) {
     f.pretending("docker");
@@ -204,6 +237,7 @@ fn the_callers_own_paths_can_be_granted(f: &Fixture) {
 
 fn explain_names_a_refused_path(f: &Fixture) {
     f.python(&with(&["--explain"]), "open('/tmp/new', 'w')").says(&["likely cause", "$TMPDIR"]);
-    f.python(&with(&["--explain"]), "open('/etc/fstab')")
-        .says(&["likely cause", "\"/etc/fstab\" to filesystem.read"]);
+    let file = f.file("hidden", "");
+    f.python(&with(&["--explain"]), &format!("open('{file}')"))
+        .says(&["likely cause", &format!("\"{file}\" to filesystem.read")]);
 }

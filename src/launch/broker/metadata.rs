@@ -5,7 +5,7 @@ use crate::sys;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags};
-use nix::sys::stat::{FchmodatFlags, Mode, fchmodat};
+use nix::sys::stat::{FchmodatFlags, FileStat, Mode, fchmodat};
 use nix::unistd::{fchownat, truncate};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -65,7 +65,32 @@ pub(super) fn read(call: &Request) -> Result<(OwnedFd, Change)> {
     })
 }
 
+/// Whose files the program counts as the owner of, and which groups it is in.
+pub(super) struct Standing {
+    pub(super) users: [u32; 2],
+    pub(super) groups: Vec<u32>,
+}
+
 impl Change {
+    pub(super) fn check(&self, file: &FileStat, standing: &Standing) -> Result<()> {
+        const UNCHANGED: u32 = u32::MAX;
+        let is_owner = standing.users.contains(&file.st_uid);
+        let is_allowed = match *self {
+            Change::Mode(_) | Change::Times(Some(_)) => is_owner,
+            Change::Owner(user, group) => {
+                is_owner
+                    && [UNCHANGED, file.st_uid].contains(&user)
+                    && ([UNCHANGED, file.st_gid].contains(&group) || standing.groups.contains(&group))
+            }
+            Change::Times(None) | Change::Length(_) => {
+                is_owner
+                    || file.st_mode & 0o002 != 0
+                    || (file.st_mode & 0o020 != 0 && standing.groups.contains(&file.st_gid))
+            }
+        };
+        is_allowed.then_some(()).ok_or(Errno::EPERM)
+    }
+
     pub(super) fn apply(&self, file: BorrowedFd) -> Result<()> {
         match *self {
             Change::Mode(mode) => fchmodat(

@@ -16,9 +16,11 @@ use crate::report::denials::{self, Denials};
 use crate::seccomp::confined::Errand;
 use crate::sys::identity;
 use crate::sys::seccomp::Answer;
+use metadata::Standing;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sys::stat::fstat;
 use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -40,11 +42,12 @@ pub(super) struct Broker<'a> {
     scratch: PathBuf,
     /// The socket files that this run has bound, which are all that it may connect to.
     bound: HashSet<FileId>,
+    binds: usize,
 }
 
 impl<'a> Broker<'a> {
     pub(super) fn new(plan: &'a Plan, scratch: PathBuf) -> Self {
-        Self { plan, scratch, bound: HashSet::new() }
+        Self { plan, scratch, bound: HashSet::new(), binds: 0 }
     }
 
     /// An error is the program's errno.
@@ -64,7 +67,10 @@ impl<'a> Broker<'a> {
             Errand::Metadata => {
                 let (file, change) = metadata::read(call)?;
                 match request::path_of(file.as_fd())? {
-                    path if self.may_change(&path) => change.apply(file.as_fd()).map(|()| Answer::Return(0)),
+                    path if self.may_change(&path) => {
+                        change.check(&fstat(&file)?, &self.standing_at(&path))?;
+                        change.apply(file.as_fd()).map(|()| Answer::Return(0))
+                    }
                     path if path.is_absolute() && path.symlink_metadata().is_ok() => {
                         refuse(denials::path(&path, call.syscall, "write"), Errno::EACCES)
                     }
@@ -87,9 +93,9 @@ impl<'a> Broker<'a> {
             Errand::JoinGroup if call.args[1] as i32 == watch.init() => Err(Errno::EPERM),
             Errand::JoinGroup => Ok(Answer::Continue),
             Errand::TcpSocket => sockets::give_idle(call),
-            Errand::Bind | Errand::Connect => match self.attach(errand == Errand::Bind, call) {
+            Errand::Bind | Errand::Connect => match self.attach(errand == Errand::Bind, call, handles) {
                 Err(Errno::ENETUNREACH) => refuse(denials::no_sockets(), Errno::ENETUNREACH),
-                result => result.map(|()| Answer::Return(0)),
+                result => result,
             },
             Errand::Network => refuse(denials::no_sockets(), Errno::EAFNOSUPPORT),
             Errand::Shared => refuse(denials::needs_namespace(call.syscall), Errno::EPERM),
@@ -103,6 +109,19 @@ impl<'a> Broker<'a> {
             .covering(real)
             .is_some_and(|(_, visible)| visible.writable && !visible.is_device());
         granted || real.starts_with(&self.scratch)
+    }
+
+    /// The supervisor may have capabilities and groups that the program lacks, so the kernel's check is not enough.
+    fn standing_at(&self, real: &Path) -> Standing {
+        let (plan, own) = (self.plan, self.plan.outer_user);
+        let owner =
+            plan.view.covering(real).filter(|_| plan.passes_modes()).map(|(_, visible)| visible.owner.user);
+        let others =
+            if plan.host.is_root { Vec::new() } else { nix::unistd::getgroups().unwrap_or_default() };
+        Standing {
+            users: [own.user, owner.unwrap_or(own.user)],
+            groups: others.iter().map(|group| group.as_raw()).chain([own.group]).collect(),
+        }
     }
 
     fn may_execute(&self, real: &Path) -> bool {

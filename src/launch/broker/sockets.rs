@@ -3,14 +3,15 @@
 
 use super::Broker;
 use super::request::{Request, by_descriptor, path_of};
-use crate::launch::watch::id_of;
+use crate::launch::watch::{Handles, id_of};
+use crate::seccomp::confined::BACKLOG;
 use crate::sys::seccomp::Answer;
 use landlock::{AccessFs, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, connect, socket};
-use nix::sys::stat::fstat;
+use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, connect, listen, socket};
+use nix::sys::stat::{Mode, fchmod, fstat};
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -37,7 +38,10 @@ pub(super) fn give_idle(call: &Request) -> Result<Answer> {
 
 impl Broker<'_> {
     /// ENETUNREACH for any address that is not the run's own.
-    pub(super) fn attach(&mut self, binds: bool, call: &Request) -> Result<()> {
+    pub(super) fn attach(&mut self, binds: bool, call: &Request, handles: &Handles) -> Result<Answer> {
+        if fstat(call.descriptor(call.args[0] as i32)?)?.st_mode & libc::S_IFMT != libc::S_IFSOCK {
+            return Err(Errno::ENOTSOCK);
+        }
         let address =
             call.bytes(call.args[1], (call.args[2] as u32 as usize).min(size_of::<libc::sockaddr_un>()))?;
         let name = address
@@ -46,16 +50,26 @@ impl Broker<'_> {
         let name = name.filter(|name| !name.is_empty()).ok_or(Errno::ENETUNREACH)?;
         let (flags, socket) = (call.flags_of(call.args[0] as i32)?, new_socket()?);
         if binds {
+            let mask = procfs::process::Process::new(call.thread)
+                .and_then(|thread| thread.status())
+                .ok()
+                .and_then(|status| status.umask);
+            fchmod(&socket, Mode::from_bits_truncate(0o777 & !mask.unwrap_or(0o077)))?;
             self.bind(call, &socket, Path::new(OsStr::from_bytes(name)))?;
+            listen(&socket, Backlog::new(BACKLOG as i32)?)?;
+            handles.listening.borrow_mut().insert(id_of(&fstat(&socket)?));
         } else {
             let file = call.resolve(libc::AT_FDCWD, name, true)?;
             if !self.bound.contains(&id_of(&fstat(&file)?)) || !self.may_change(&path_of(file.as_fd())?) {
                 // glibc asks for its name cache by itself, and does without.
                 return Err(if name.ends_with(b"/nscd/socket") { Errno::ENOENT } else { Errno::ENETUNREACH });
             }
-            connect(socket.as_raw_fd(), &UnixAddr::new(&by_descriptor(file.as_fd()))?)?;
+            match connect(socket.as_raw_fd(), &UnixAddr::new(&by_descriptor(file.as_fd()))?) {
+                Err(Errno::EAGAIN) if flags & libc::O_NONBLOCK == 0 => return Ok(Answer::Later),
+                connected => connected?,
+            }
         }
-        hand_over(call, &socket, flags, Some(call.args[0] as u32)).map(drop)
+        hand_over(call, &socket, flags, Some(call.args[0] as u32)).map(|_| Answer::Return(0))
     }
 
     /// The socket must be bound by its path, which it tells to whoever asks. So that a link slipped into that path
@@ -64,12 +78,13 @@ impl Broker<'_> {
         let parent = name.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
         let folder = call.resolve(libc::AT_FDCWD, parent.as_os_str().as_bytes(), true)?;
         let real = path_of(folder.as_fd())?;
-        if !self.may_change(&real) || self.bound.len() >= MOST_BOUND {
+        if !self.may_change(&real) || self.binds >= MOST_BOUND {
             return Err(Errno::EACCES);
         }
         let leaf = name.file_name().ok_or(Errno::EADDRINUSE)?;
         let address = UnixAddr::new(&real.join(leaf))
             .or_else(|_| UnixAddr::new(&by_descriptor(folder.as_fd()).join(leaf)))?;
+        self.binds += 1;
         let began = SystemTime::now();
         let tied = || {
             let ruleset = Ruleset::default()

@@ -57,6 +57,9 @@ impl<'a> Descriptors<'a> {
             Some((makedev(major?, minor?), fields.next()?.parse().ok()?))
         };
         for process in &tree.processes {
+            if inspected.sockets() > 0 && has_descriptors_in_transit(process)? {
+                return Ok(true);
+            }
             let maps = match process.read("maps") {
                 Err(Errno::EACCES) => return Ok(true),
                 maps => maps?,
@@ -86,6 +89,18 @@ impl<'a> Descriptors<'a> {
         inspected.files.retain(|id, _| Some(*id) != self.given);
         Ok(self.inspected.insert(inspected))
     }
+}
+
+/// A socket's count includes the connections that it has yet to accept.
+fn has_descriptors_in_transit(process: &Process) -> Result<bool> {
+    let Some(folder) = table(process).map(|table| table + "info") else {
+        return Ok(false);
+    };
+    let carries = |name: &String| {
+        let info = proc::read(&process.folder, &format!("{folder}/{name}"));
+        info.map_or(true, |info| info.and_then(|info| proc::number(&info, "scm_fds:")) > Some(0))
+    };
+    Ok(proc::list(&process.folder, &folder).map_or(true, |names| names.iter().any(carries)))
 }
 
 fn table(process: &Process) -> Option<String> {
@@ -129,6 +144,10 @@ impl Inspected {
 
     pub(super) fn sockets(&self) -> u64 {
         self.files.values().filter(|status| is_kind(status, libc::S_IFSOCK)).count() as u64
+    }
+
+    pub(super) fn count_among(&self, known: &std::collections::HashSet<FileId>) -> u64 {
+        self.files.keys().filter(|id| known.contains(id)).count() as u64
     }
 
     pub(super) fn unnamed_files(&self) -> impl Iterator<Item = &FileStat> {

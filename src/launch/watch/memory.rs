@@ -7,6 +7,7 @@ use super::descriptors::Descriptors;
 use super::shared::{self, Mappings};
 use super::tree::{Process, Tree};
 use super::{Handles, proc};
+use crate::seccomp::confined::BACKLOG;
 use crate::seccomp::guards::PIPE_CAPACITY;
 use crate::sys;
 use nix::Result;
@@ -95,7 +96,12 @@ impl Memory {
         };
         let in_use = counted + private + mapped;
         let widest = if self.has_own_network { PIPE_CAPACITY } else { *shared::SOCKET_CAPACITY };
-        self.at_most = in_use + sockets + descriptors.total().saturating_sub(STDIO_PIPES) * widest;
+        let listening = handles.listening.borrow();
+        let in_backlogs = |listeners: u64| listeners * (BACKLOG + 1) * *shared::SOCKET_CAPACITY;
+        self.at_most = in_use
+            + sockets
+            + in_backlogs(descriptors.total().min(listening.len() as u64))
+            + descriptors.total().saturating_sub(STDIO_PIPES) * widest;
 
         let began = sys::now();
         let may_raise_peak = in_use > self.peak + self.peak / 8 && began >= self.next_look_at_peak;
@@ -111,8 +117,11 @@ impl Memory {
         };
         let in_use = counted + private + mapped;
         let inspected = descriptors.inspect()?;
-        let sockets =
-            if self.has_own_network { sockets } else { inspected.sockets() * *shared::SOCKET_CAPACITY };
+        let sockets = if self.has_own_network {
+            sockets
+        } else {
+            inspected.sockets() * *shared::SOCKET_CAPACITY + in_backlogs(inspected.count_among(&listening))
+        };
         let pipes = (inspected.pipes() + inspected.hidden).saturating_sub(STDIO_PIPES) * PIPE_CAPACITY;
         let unseen = if handles.is_guarded { mapped.saturating_sub(shared) } else { 0 };
         let reading = Reading { bytes: in_use + sockets + pipes, estimated: unseen + sockets + pipes };

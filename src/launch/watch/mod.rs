@@ -54,6 +54,8 @@ pub(super) struct Handles {
     is_guarded: bool,
     /// Where there is no private /dev/shm.
     pub(super) objects: RefCell<Objects>,
+    /// The sockets that the broker has bound. Each can hold connections that no descriptor shows.
+    pub(super) listening: RefCell<std::collections::HashSet<FileId>>,
 }
 
 impl Handles {

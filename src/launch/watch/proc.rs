@@ -11,7 +11,8 @@ use std::os::fd::{AsFd, OwnedFd};
 pub(super) fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(Errno::ENOENT | Errno::ESRCH) => Ok(None),
+        // ENXIO is from the files of a network namespace that has gone with it.
+        Err(Errno::ENOENT | Errno::ESRCH | Errno::ENXIO) => Ok(None),
         Err(errno) => Err(errno),
     }
 }

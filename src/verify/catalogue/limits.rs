@@ -285,9 +285,11 @@ fn check(
         }
         match limit {
             // On a busy host, CPU time takes longer than itself.
-            CpuTime => rig.needs.push((WallTime, amount * 8 + 5000)),
+            CpuTime => rig.needs.push((WallTime, amount * 20 + 20_000)),
             FileSize => rig.needs.push((Disk, amount + MIB)),
-            Memory | Disk => rig.needs.extend([(WallTime, amount / MIB * 12), (CpuTime, amount / MIB * 8)]),
+            Memory | Disk | Processes => rig
+                .needs
+                .extend([(WallTime, 60_000 + amount / MIB * 12), (CpuTime, 30_000 + amount / MIB * 8)]),
             _ => {}
         }
         if matches!(limit, Memory | Processes | Disk) {
