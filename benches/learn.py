@@ -19,7 +19,16 @@ QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": su
 
 
 def tracing() -> None:
-    suite = ["/usr/bin/python3", "-I", "-m", "test", "test_glob", "test_shutil", "test_pathlib", "test_tempfile"]
+    suite = [
+        "/usr/bin/python3",
+        "-I",
+        "-m",
+        "test",
+        "test_glob",
+        "test_shutil",
+        "test_pathlib",
+        "test_tempfile",
+    ]
     commands = {
         "no tracer": suite,
         "strace -f": ["strace", "-f", "-o", "/dev/null", *suite],
@@ -44,7 +53,9 @@ def memory() -> None:
         peak = 0
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *(int(line.split()[1]) for line in status.splitlines() if line.startswith("VmHWM"))])
+            peak = max(
+                [peak, *(int(line.split()[1]) for line in status.splitlines() if line.startswith("VmHWM"))]
+            )
             time.sleep(0.05)
         print(f"{count} tasks: {peak / 1024:.1f} MiB")
 
@@ -52,7 +63,11 @@ def memory() -> None:
 def is_refused(line: str) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "main.py").write_text(json.loads(line)["code"])
-        subprocess.run(["qharden", "run", "-p", "out.toml", "--report", f"{folder}/r", f"{folder}/main.py"], **QUIET)
+        subprocess.run(
+            ["qharden", "run", "-p", "out.toml", "--report", f"{folder}/r", f"{folder}/main.py"],
+            check=False,
+            **QUIET,
+        )
         report = json.loads(Path(folder, "r").read_text())
     return report["status"] != "ok" or bool(report["denials"])
 
@@ -63,11 +78,16 @@ def estimate(lines: list[str]) -> None:
         seen, unseen = shuffled[: len(lines) // 2], shuffled[len(lines) // 2 :]
         Path("tasks.jsonl").write_text("\n".join(seen))
         subprocess.run([*LEARN, "--tasks", "tasks.jsonl"], check=True, **QUIET)
-        rate, low, high = map(json.loads(Path("report.json").read_text())["coverage"].get, ("miss_rate", "low", "high"))
+        rate, low, high = map(
+            json.loads(Path("report.json").read_text())["coverage"].get, ("miss_rate", "low", "high")
+        )
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             measured = sum(pool.map(is_refused, unseen)) / len(unseen)
         verdict = "within" if low <= measured <= high else "OUTSIDE"
-        print(f"seed {seed}: predicted {rate:.1%} ({low:.1%} to {high:.1%}), measured {measured:.1%}, {verdict}", flush=True)
+        print(
+            f"seed {seed}: predicted {rate:.1%} ({low:.1%} to {high:.1%}), measured {measured:.1%}, {verdict}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -2,5 +2,4 @@
 
 # qharden-expect: limit file_size
 with open("big", "wb") as file:
-    for _ in range(256):
-        file.write(bytes(2**20))
+    file.writelines(bytes(2**20) for _ in range(256))

@@ -64,7 +64,11 @@ impl<'a> Intake<'a> {
         let (id, meta) =
             (field("id").or(field("task_id")).unwrap_or_default(), field("meta").unwrap_or_default());
         let task = object.and_then(|object| {
-            if humaneval::is_one(&object) { self.problems.task(object) } else { Task::from_object(object) }
+            if humaneval::is_one(&object) {
+                self.problems.task(object)
+            } else {
+                Task::from_object(object, self.profiles.usual_language())
+            }
         });
         let (id, cause) = match task {
             Ok(task) if !self.seen.insert(&task.id) => {

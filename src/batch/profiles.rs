@@ -44,6 +44,10 @@ impl Profiles {
         }))
     }
 
+    pub(super) fn usual_language(&self) -> Language {
+        self.choices.keys().next().copied().filter(|_| self.choices.len() == 1).unwrap_or(Language::Python)
+    }
+
     /// The first language's, so that a fault in what they share shows before any task runs.
     pub(crate) fn first(&self) -> Result<&Sandbox> {
         let choice = self.choices.values().next().ok_or_else(|| Error::input("no language has a profile"))?;
@@ -59,6 +63,9 @@ impl Profiles {
                 task.language.profile()
             ));
         };
+        if let Some(Err(error)) = (!task.files.is_empty()).then(|| task.job("").placed().map(drop)) {
+            return Some(error.to_string());
+        }
         task.limits.iter().find_map(|(limit, value)| {
             let most = self.allowed.get(limit).copied().unwrap_or(policy.limits[*limit]);
             let (key, [wanted, shown]) = (limit.key(), [*value, most].map(|value| limit.unit().exact(value)));

@@ -111,7 +111,9 @@ fn tasks<'a>(
     file.rewind().map_err(|cause| unreadable(path, cause))?;
     Ok(Lines::new(file).map_err(|cause| unreadable(path, cause))?.map(move |line| {
         let (number, text) = line.map_err(|cause| unreadable(path, cause))?;
-        let task = text.and_then(|text| task::object_of(&text)).and_then(Task::from_object);
+        let task = text
+            .and_then(|text| task::object_of(&text))
+            .and_then(|object| Task::from_object(object, Language::Python));
         Ok((number, task.map_err(|cause| Error::input(format!("{}:{number}: {cause}", path.display())))?))
     }))
 }

@@ -54,7 +54,7 @@ impl Plan {
             Program::Command(program) => {
                 let words = [program].into_iter().chain(&job.args).cloned().collect();
                 return Ok(Invocation {
-                    files: placed(job, None)?,
+                    files: job.placed()?,
                     script: None,
                     commands: vec![self.command(&self.run, words)?],
                 });
@@ -89,7 +89,7 @@ impl Plan {
         }
         words.extend(job.args.iter().cloned());
         commands.push(self.command(&self.run, words)?);
-        Ok(Invocation { files: placed(job, Some((Path::new(name), content)))?, script: Some(name), commands })
+        Ok(Invocation { files: job.placed()?, script: Some(name), commands })
     }
 
     /// Replaces placeholders in one pass, so that a file's name is never taken for one.
@@ -136,26 +136,34 @@ impl Plan {
 
 type Placed<'a> = Vec<(CString, Option<&'a [u8]>)>;
 
-fn placed<'a>(job: &'a Job, script: Option<(&'a Path, &'a [u8])>) -> Result<Placed<'a>> {
-    let mut entries: BTreeMap<PathBuf, Option<&[u8]>> = BTreeMap::new();
-    for (name, content) in
-        script.into_iter().chain(job.files.iter().map(|(name, content)| (&**name, &**content)))
-    {
-        let refuse = |cause: &str| Err(Error::input(format!("the file name {} {cause}", quoted(name))));
-        let path: PathBuf = name.components().filter(|part| *part != Component::CurDir).collect();
-        if path.as_os_str().is_empty() || !path.components().all(|part| matches!(part, Component::Normal(_)))
+impl Job {
+    /// What goes into the scratch folder.
+    pub(crate) fn placed(&self) -> Result<Placed<'_>> {
+        let script = match &self.program {
+            Program::Script { name, content } => Some((Path::new(name), content.as_slice())),
+            _ => None,
+        };
+        let mut entries: BTreeMap<PathBuf, Option<&[u8]>> = BTreeMap::new();
+        for (name, content) in
+            script.into_iter().chain(self.files.iter().map(|(name, content)| (&**name, &**content)))
         {
-            return refuse("is not a path inside the scratch folder");
+            let refuse = |cause: &str| Err(Error::input(format!("the file name {} {cause}", quoted(name))));
+            let path: PathBuf = name.components().filter(|part| *part != Component::CurDir).collect();
+            if path.as_os_str().is_empty()
+                || !path.components().all(|part| matches!(part, Component::Normal(_)))
+            {
+                return refuse("is not a path inside the scratch folder");
+            }
+            if path.as_os_str().len() > 1024 || path.iter().any(|part| part.len() > 255) {
+                return refuse("is too long: the limits are 255 bytes for a name and 1024 for the path");
+            }
+            let mut folders = path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+            if folders.any(|folder| entries.entry(folder.to_owned()).or_default().is_some())
+                || entries.insert(path, Some(content)).is_some()
+            {
+                return refuse("clashes with another file's, or with the script's");
+            }
         }
-        if path.as_os_str().len() > 1024 || path.iter().any(|part| part.len() > 255) {
-            return refuse("is too long: the limits are 255 bytes for a name and 1024 for the path");
-        }
-        let mut folders = path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
-        if folders.any(|folder| entries.entry(folder.to_owned()).or_default().is_some())
-            || entries.insert(path, Some(content)).is_some()
-        {
-            return refuse("clashes with another file's, or with the script's");
-        }
+        entries.into_iter().map(|(path, content)| Ok((c_string(path)?, content))).collect()
     }
-    entries.into_iter().map(|(path, content)| Ok((c_string(path)?, content))).collect()
 }

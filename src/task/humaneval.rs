@@ -56,14 +56,17 @@ impl Problems {
         Ok(problems)
     }
 
-    /// A sample gets the id `TASK_ID#N`. A problem by itself stands for its canonical solution.
+    /// A sample gets the id `TASK_ID#N`, unless the line has both its problem and an `id`. A problem by itself
+    /// stands for its canonical solution.
     pub(crate) fn task(&mut self, mut object: Object) -> Result<Task, String> {
         let name = object.remove("task_id").as_ref().map(id_text).unwrap_or_default();
+        let own_problem = take_problem(&mut object);
+        let own_id = own_problem
+            .as_ref()
+            .and_then(|_| object.remove("id"))
+            .filter(|id| id.is_string() || id.is_number());
         let problem =
-            take_problem(&mut object).or_else(|| self.known.get(&name).cloned()).ok_or_else(|| match self
-                .known
-                .len()
-            {
+            own_problem.or_else(|| self.known.get(&name).cloned()).ok_or_else(|| match self.known.len() {
                 0 => "this looks like a sample of HumanEval; name its problems with --problems".to_owned(),
                 _ => format!("the problems have no {}", quoted(&name)),
             })?;
@@ -86,7 +89,7 @@ impl Problems {
             test: Some(problem.test),
             meta: if object.is_empty() { Value::Null } else { object.into() },
             problem: Some(name),
-            ..Task::new(id.into(), Language::Python, prefix.to_owned() + &code)
+            ..Task::new(own_id.unwrap_or(id.into()), Language::Python, prefix.to_owned() + &code)
         })
     }
 }

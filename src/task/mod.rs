@@ -59,7 +59,7 @@ impl Task {
         Self { id, language, code, test, files, stdin, expected_stdout, limits, meta, problem }
     }
 
-    pub(crate) fn from_object(mut object: Map<String, Value>) -> Result<Self, String> {
+    pub(crate) fn from_object(mut object: Map<String, Value>, usual: Language) -> Result<Self, String> {
         object.retain(|_, value| !value.is_null());
         if let Some(key) = object.keys().find(|key| !KEYS.contains(&key.as_str())) {
             return Err(format!(
@@ -87,7 +87,7 @@ impl Task {
         let mut text = |key: &str| object.remove(key).map(|value| as_text(key, value)).transpose();
         Ok(Self {
             id: id.ok_or("a task needs an `id`, a string or a number")?,
-            language: Language::named(text("language")?.as_deref().unwrap_or("python"))?,
+            language: text("language")?.map_or(Ok(usual), |name| Language::named(&name))?,
             code: text("code")?.ok_or("a task needs `code`")?,
             limits: limits.into_iter().map(limit).collect::<Result<_, String>>()?,
             meta,

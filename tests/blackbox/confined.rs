@@ -124,7 +124,7 @@ fn only_the_runs_own_sockets_can_be_reached(f: &Fixture) {
         format!("{unix}.bind('\\0{path}')"),
         format!("{unix}.bind(f'{}{{os.getpid()}}')", f.path("outside")),
         "socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)".to_owned(),
-        "socket.socket().listen()".to_owned(),
+        "socket.socket().listen(1)".to_owned(),
     ] {
         f.contains(&with(&["--rw", "work"]), &attempt);
     }

@@ -20,24 +20,13 @@ pub fn read(name: &str) -> String {
 
 /// A refusal in a passing program would turn a wrong answer into `denied`, so none may be reported.
 pub fn all_pass(f: &Fixture, lines: &str) {
-    let tasks: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(!tasks.is_empty());
-    let failure = |task: &Value| {
-        let file = match task["language"].as_str().unwrap() {
-            "python" => "main.py",
-            "javascript" => "main.js",
-            "bash" => "main.sh",
-            "c" => "main.c",
-            "cpp" => "main.cpp",
-            "java" => "Main.java",
-            other => panic!("no file name for {other}"),
-        };
-        let ran = f.script(&[], file, task["code"].as_str().unwrap());
-        let denials = &ran.report["denials"];
-        let is_clean = ran.report["status"] == "ok" && denials.as_array().unwrap().is_empty();
-        (!is_clean).then(|| format!("{}: {denials} {}", task["id"], ran.stderr))
-    };
-    let failures: Vec<String> = tasks.iter().filter_map(failure).collect();
+    let tasks =
+        crate::batch::by_id(&f.finish(&mut f.qharden(&["batch", &f.file("tasks.jsonl", lines)])).stdout);
+    assert_eq!(tasks.len(), lines.lines().count());
+    let is_clean =
+        |result: &&Value| result["status"] == "ok" && result["denials"].as_array().unwrap().is_empty();
+    let failures: Vec<String> =
+        tasks.values().filter(|result| !is_clean(result)).map(Value::to_string).collect();
     assert!(failures.is_empty(), "{} of {}:\n{}", failures.len(), tasks.len(), failures.join("\n"));
 }
 

@@ -50,13 +50,16 @@ pub struct Ran {
 }
 
 impl Fixture {
-    pub fn new(user: User) -> Self {
+    /// QHARDEN_TEST_BINARY names another build to test, unless the case needs the debug one.
+    pub fn new(user: User, needs_debug_build: bool) -> Self {
         let folder = tempfile::Builder::new().prefix("qharden-test-").tempdir_in("/var/tmp").unwrap();
         let mut fixture = Self { user, folder, binary: PathBuf::new(), host: Cell::new(None) };
         fs::set_permissions(fixture.home(), fs::Permissions::from_mode(0o700)).unwrap();
         fixture.own(fixture.home());
-        let program =
-            std::env::var("QHARDEN_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_qharden").to_owned());
+        let program = std::env::var("QHARDEN_TEST_BINARY")
+            .ok()
+            .filter(|_| !needs_debug_build)
+            .unwrap_or(env!("CARGO_BIN_EXE_qharden").to_owned());
         fixture.binary = fixture.install(Path::new(&program), "qharden");
         fixture
     }

@@ -2,6 +2,7 @@
 //!
 //! What cannot run on this host is reported as ignored, which the standard harness decides too early.
 
+mod batch;
 mod ceilings;
 mod cgroups;
 mod command_line;
@@ -56,6 +57,7 @@ fn main() -> std::process::ExitCode {
         return std::process::ExitCode::SUCCESS;
     }
     let modules = [
+        batch::CASES,
         ceilings::CASES,
         cgroups::CASES,
         command_line::CASES,
@@ -81,7 +83,7 @@ fn main() -> std::process::ExitCode {
             let can_run =
                 user.is_available() && case.needs.iter().chain(&[fixture::PYTHON]).all(|need| is_met(need));
             let run = move || {
-                (case.body)(&Fixture::new(user));
+                (case.body)(&Fixture::new(user, case.needs.contains(&"debug build")));
                 Ok(())
             };
             trials.push(Trial::test(name, run).with_ignored_flag(!can_run));

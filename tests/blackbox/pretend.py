@@ -9,7 +9,19 @@ import struct
 import sys
 
 libc = ctypes.CDLL(None, use_errno=True)
-NAMES = ["clone", "unshare", "setns", "mount", "umount2", "pivot_root", "sethostname", "seccomp", "kcmp", "keyctl", "bpf"]
+NAMES = [
+    "clone",
+    "unshare",
+    "setns",
+    "mount",
+    "umount2",
+    "pivot_root",
+    "sethostname",
+    "seccomp",
+    "kcmp",
+    "keyctl",
+    "bpf",
+]
 NUMBERS = {
     "x86_64": [56, 272, 308, 165, 166, 155, 170, 317, 312, 250, 321],
     "aarch64": [220, 97, 268, 40, 39, 41, 161, 277, 272, 219, 280],
@@ -34,14 +46,20 @@ def install(answers, refuses_namespaces=False, flags=0):
     if refuses_namespaces:
         code += [(0x15, 0, 3, SYS["clone"]), (0x20, 0, 0, 16), (0x45, 0, 1, ANY_NAMESPACE)]
         code += [(0x06, 0, 0, ERRNO | errno.EPERM)]
-    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in [*code, (0x06, 0, 0, ALLOW)]))
+    program = ctypes.create_string_buffer(
+        b"".join(struct.pack("HBBI", *line) for line in [*code, (0x06, 0, 0, ALLOW)])
+    )
     if os.getuid() != 0:
         check(libc.prctl(38, 1, 0, 0, 0))
-    return check(libc.syscall(SYS["seccomp"], 1, flags, struct.pack("HP", len(code) + 1, ctypes.addressof(program))))
+    return check(
+        libc.syscall(SYS["seccomp"], 1, flags, struct.pack("HP", len(code) + 1, ctypes.addressof(program)))
+    )
 
 
 def docker():
-    refused = MOUNTING + [SYS[name] for name in ("unshare", "setns", "pidfd_getfd", "kcmp", "keyctl", "bpf", "io_uring")]
+    refused = MOUNTING + [
+        SYS[name] for name in ("unshare", "setns", "pidfd_getfd", "kcmp", "keyctl", "bpf", "io_uring")
+    ]
     install({**dict.fromkeys(refused, ERRNO | errno.EPERM), SYS["clone3"]: ERRNO | errno.ENOSYS}, True)
     for capability in set(range(64)) - DOCKER_CAPABILITIES:
         libc.prctl(24, capability, 0, 0, 0)
@@ -56,7 +74,11 @@ def masked():
     user, group = os.getuid(), os.getgid()
     check(libc.unshare(NEW_MOUNTS | (NEW_USER if user else 0)))
     if user:
-        for name, text in [("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")]:
+        for name, text in [
+            ("setgroups", "deny"),
+            ("uid_map", f"{user} {user} 1"),
+            ("gid_map", f"{group} {group} 1"),
+        ]:
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)
     recursive_private, bind = 0x44000, 0x1000

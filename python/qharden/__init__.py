@@ -1,0 +1,22 @@
+"""Runs untrusted code in a sandbox, and says why it ended.
+
+>>> from qharden import Sandbox
+>>> Sandbox("python", memory="128MiB").run("print(2 * int(input()))", stdin="21").stdout
+'42\\n'
+"""
+
+from ._result import Breach, Denial, QhardenError, Result, Status, Usage
+from ._sandbox import Sandbox, Task
+from .human_eval import check_correctness
+
+__all__ = [
+    "Breach",
+    "Denial",
+    "QhardenError",
+    "Result",
+    "Sandbox",
+    "Status",
+    "Task",
+    "Usage",
+    "check_correctness",
+]

@@ -1,0 +1,174 @@
+"""A profile and its options, under which code is run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, Union
+
+from . import _process
+from ._result import QhardenError, Result
+
+#: A task as `qharden batch` reads it, in which `id` is optional; or just its code.
+Task = Union[str, Mapping[str, Any]]
+_Path = Union[str, "os.PathLike[str]"]
+_Limit = Union[str, int, float]
+
+
+def _spelled(limits: Mapping[str, _Limit | None]) -> dict[str, str]:
+    """A number is seconds for a time, and bytes for a size."""
+    return {
+        key: f"{value:.3f}s" if key.endswith("_time") and not isinstance(value, str) else str(value)
+        for key, value in limits.items()
+        if value is not None
+    }
+
+
+def _paths(paths: _Path | Iterable[_Path]) -> list[str]:
+    return [os.path.abspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+
+
+class Sandbox:
+    """Runs each program in a fresh sandbox under one profile.
+
+    It holds no process and no lock, so it can be shared by threads, used after a fork, and pickled.
+
+    `profile` is a built-in name, a name in your config folder or a path; `None` gives each task its language's
+    built-in one. A limit is spelled as in a profile ("1GiB", "30s"), or is a number of bytes or seconds.
+    """
+
+    def __init__(
+        self,
+        profile: _Path | None = "python",
+        *,
+        ro: _Path | Iterable[_Path] = (),
+        rw: _Path | Iterable[_Path] = (),
+        env: Mapping[str, str] | None = None,
+        interpreter: _Path | None = None,
+        posture: Literal["hardened", "confined"] | None = None,
+        waive: Iterable[str] = (),
+        whitespace: Literal["exact", "trim", "ignore"] = "trim",
+        wall_time: _Limit | None = None,
+        cpu_time: _Limit | None = None,
+        memory: _Limit | None = None,
+        processes: int | None = None,
+        open_files: int | None = None,
+        file_size: _Limit | None = None,
+        disk: _Limit | None = None,
+        output: _Limit | None = None,
+        cpus: float | None = None,
+    ) -> None:
+        if profile is not None and (not isinstance(profile, str) or re.search(r"/|\.toml$", profile)):
+            profile = os.path.abspath(profile)
+        if interpreter is not None and os.path.exists(interpreter):
+            interpreter = os.path.abspath(interpreter)
+        limits = {"wall_time": wall_time, "cpu_time": cpu_time, "memory": memory, "processes": processes}
+        limits |= {
+            "open_files": open_files,
+            "file_size": file_size,
+            "disk": disk,
+            "output": output,
+            "cpus": cpus,
+        }
+        single = {
+            "profile": profile,
+            "interpreter": interpreter,
+            "posture": posture,
+            "whitespace": whitespace,
+        }
+        self._options = (
+            *(f"--{key}={value}" for key, value in single.items() if value is not None),
+            *(f"--{key.replace('_', '-')}={value}" for key, value in _spelled(limits).items()),
+            *(f"--ro={path}" for path in _paths(ro)),
+            *(f"--rw={path}" for path in _paths(rw)),
+            *(f"--env={key}={value}" for key, value in (env or {}).items()),
+            *(f"--waive={name}" for name in ([waive] if isinstance(waive, str) else waive)),
+        )
+
+    def __repr__(self) -> str:
+        return f"Sandbox({' '.join(option for option in self._options if not option.startswith('--env='))})"
+
+    def run(
+        self,
+        code: str,
+        *,
+        stdin: str | None = None,
+        test: str | None = None,
+        expected_stdout: str | None = None,
+        files: Mapping[str, str] | None = None,
+        language: str | None = None,
+        limits: Mapping[str, _Limit] | None = None,
+    ) -> Result:
+        """Runs one program. `limits` can only lower the sandbox's. A fired limit is a field of the result."""
+        task = _single(code, stdin, test, expected_stdout, files, language, limits)
+        return _checked(_process.run_one(self._options, task))
+
+    async def run_async(
+        self,
+        code: str,
+        *,
+        stdin: str | None = None,
+        test: str | None = None,
+        expected_stdout: str | None = None,
+        files: Mapping[str, str] | None = None,
+        language: str | None = None,
+        limits: Mapping[str, _Limit] | None = None,
+    ) -> Result:
+        """As `run`. Cancelling it ends the program."""
+        task = _single(code, stdin, test, expected_stdout, files, language, limits)
+        return _checked(await _process.run_one_async(self._options, task))
+
+    def map(self, tasks: Iterable[Task], *, jobs: int | None = None) -> Iterator[Result]:
+        """Runs `jobs` tasks at once, one for each core by default, and yields their results in order.
+
+        A task that cannot be run has the status "error", and the rest go on. One without an id gets its position.
+        """
+        ids: deque[Any] = deque()
+
+        def numbered() -> Iterator[Mapping[str, Any]]:
+            for position, task in enumerate(tasks):
+                fields = as_fields(task, position)
+                ids.append(fields["id"])
+                yield {**fields, "id": position}
+
+        count = len(os.sched_getaffinity(0)) if jobs is None else jobs
+        if count < 1:
+            raise QhardenError("jobs must be at least 1")
+        with contextlib.closing(_process.run_many(self._options, numbered(), count)) as reports:
+            for report in reports:
+                yield Result.from_report({**report, "id": ids.popleft()})
+
+
+def as_fields(task: Task, position: int) -> dict[str, Any]:
+    fields: dict[str, Any] = {"id": position, **({"code": task} if isinstance(task, str) else task)}
+    if isinstance(fields.get("limits"), Mapping):
+        fields["limits"] = _spelled(fields["limits"])
+    return fields
+
+
+def _single(
+    code: str,
+    stdin: str | None,
+    test: str | None,
+    expected_stdout: str | None,
+    files: Mapping[str, str] | None,
+    language: str | None,
+    limits: Mapping[str, _Limit] | None,
+) -> bytes:
+    task = {
+        "code": code,
+        "stdin": stdin,
+        "test": test,
+        "expected_stdout": expected_stdout,
+        "language": language,
+    }
+    return _process.encode(as_fields({**task, "files": dict(files or {}), "limits": limits}, 0))
+
+
+def _checked(report: _process.Report) -> Result:
+    if report["status"] == "error":
+        raise QhardenError(report["message"].removeprefix("line 1: "))
+    return Result.from_report(report)

@@ -1,0 +1,144 @@
+import asyncio
+import itertools
+import multiprocessing
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from qharden import QhardenError, Sandbox, check_correctness
+
+ROOT = Path(__file__).parents[2]
+PROBLEM = {
+    "task_id": "Own/0",
+    "prompt": "def double(n):\n",
+    "test": "def check(candidate):\n    assert candidate(2) == 4, 'wrong'\n",
+    "entry_point": "double",
+}
+
+
+def children():
+    return "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+
+
+def test_the_readmes_examples_run(tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
+
+
+def test_what_the_program_does_is_a_result():
+    sandbox = Sandbox("python", memory=64 << 20, wall_time=30)
+    assert (
+        sandbox.run("import a; print(a.b + input())", stdin="é", files={"a.py": "b = '1'"}).stdout == "1é\n"
+    )
+    hog = sandbox.run("import time; x = b'x' * (300 << 20); time.sleep(9)")
+    assert (hog.ok, hog.status, hog.limit.name, hog.limit.ceiling) == (False, "limit", "memory", 64 << 20)
+    assert sandbox.run("while 1: pass", limits={"cpu_time": 0.2}).limit.name == "cpu_time"
+    assert sandbox.run("exit(0)", test="pass").status == "early_exit"
+    assert sandbox.run("print('\ud800')", expected_stdout="no").status == "wrong_output"
+    assert sandbox.run("import ctypes; ctypes.CDLL(None).unshare(0)").denials[0].name == "unshare"
+
+
+def test_a_profile_brings_its_language():
+    assert Sandbox("shell").run("echo $((6 * 7))").stdout == "42\n"
+    assert Sandbox(None).run("echo 1", language="bash").ok
+
+
+@pytest.mark.parametrize(
+    ("call", "fragment"),
+    [
+        (lambda: Sandbox("pyhton").run(""), "did you mean `python`"),
+        (lambda: list(Sandbox(memory="lots").map([""])), "--memory"),
+        (lambda: Sandbox().run("", limits={"memory": "1TiB"}), "at most 512MiB"),
+        (lambda: Sandbox().run("", files={"../x": ""}), "scratch folder"),
+        (lambda: Sandbox().run("", stdin=b"bytes"), "JSON"),
+    ],
+)
+def test_only_qhardens_own_failure_raises(call, fragment):
+    with pytest.raises(QhardenError, match=re.escape(fragment)):
+        call()
+
+
+def test_map_keeps_order_and_ids_and_goes_on_past_a_bad_task():
+    tasks = [
+        "import time; time.sleep(0.3)",
+        {"id": "a", "code": "exit(3)", "meta": [1]},
+        {"id": "a", "cdoe": ""},
+    ]
+    large = {"code": "print(input())", "stdin": "x" * 500_000}
+    results = list(Sandbox().map([*tasks, large, large], jobs=3))
+    assert [(result.id, result.status) for result in results] == [
+        (0, "ok"),
+        ("a", "failed"),
+        ("a", "error"),
+        (3, "ok"),
+        (4, "ok"),
+    ]
+    assert (results[1].meta, len(results[4].stdout), list(Sandbox().map([]))) == ([1], 500_001, [])
+
+
+def test_an_endless_map_that_is_left_leaves_no_process():
+    results = Sandbox().map(itertools.chain(["pass"], itertools.repeat("import time; time.sleep(9)")))
+    assert next(results).ok
+    assert children()
+    results.close()
+    assert children() == []
+
+
+def test_the_async_form_can_be_cancelled():
+    async def main():
+        results = await asyncio.gather(*(Sandbox().run_async(f"print({n})") for n in range(5)))
+        assert [result.stdout for result in results] == [f"{n}\n" for n in range(5)]
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(Sandbox(wall_time=600).run_async("import time; time.sleep(600)"), 0.3)
+
+    asyncio.run(main())
+    assert children() == []
+
+
+def echo(number, sandbox=Sandbox()):  # noqa: B008
+    [mapped] = sandbox.map([f"print({number})"])
+    return int(sandbox.run(f"print({number})").stdout) + int(mapped.stdout)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_threads_and_forks_do_not_disturb_each_other():
+    with ThreadPoolExecutor(4) as threads:
+        doubled = threads.map(echo, range(24))
+        time.sleep(0.05)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert pool.map(echo, range(6)) == list(range(0, 12, 2))
+            assert list(doubled) == list(range(0, 48, 2))
+    assert (
+        pickle.loads(pickle.dumps(Sandbox(env={"A": "b"}))).run("import os; print(os.environ['A'])").stdout
+        == "b\n"
+    )
+
+
+def test_no_descriptor_is_leaked():
+    before = len(os.listdir("/proc/self/fd"))
+    assert [echo(1) for _ in range(3)] == [2] * 3
+    assert len(os.listdir("/proc/self/fd")) == before
+
+
+@pytest.mark.parametrize(
+    ("completion", "result"),
+    [
+        ("    return 2 * n\nif __name__ == '__main__': input()", "passed"),
+        ("    return n", "failed: wrong"),
+        ("    while 1: pass", "timed out"),
+        ("    exit(0)", "failed: the program exited with 0 before its test had run to its end"),
+    ],
+)
+def test_check_correctness_answers_as_human_eval_does(completion, result):
+    answer = check_correctness(PROBLEM, completion, 0.5, 7)
+    expected = {"task_id": "Own/0", "passed": result == "passed", "result": result, "completion_id": 7}
+    assert {key: answer[key] for key in expected} == expected
