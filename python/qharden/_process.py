@@ -96,9 +96,7 @@ async def run_one_async(options: Sequence[str], task: bytes) -> Report:
                 await process.wait()
 
 
-def run_many(
-    options: Sequence[str], tasks: Iterator[Mapping[str, Any]], jobs: int
-) -> Generator[Report, None, None]:
+def run_many(options: Sequence[str], tasks: Iterator[bytes], jobs: int) -> Generator[Report, None, None]:
     """Yields in the order of `tasks`, each of which must have its position as its id."""
     with tempfile.TemporaryFile() as stderr:
         try:
@@ -121,7 +119,7 @@ def run_many(
 
 
 def _exchange(
-    process: subprocess.Popen[bytes], tasks: Iterator[Mapping[str, Any]], jobs: int, stderr: IO[bytes]
+    process: subprocess.Popen[bytes], tasks: Iterator[bytes], jobs: int, stderr: IO[bytes]
 ) -> Iterator[Report]:
     assert process.stdin
     assert process.stdout
@@ -138,7 +136,7 @@ def _exchange(
             task = next(tasks, None)
             is_exhausted = task is None
             if task is not None:
-                unsent, sent = memoryview(encode(task)), sent + 1
+                unsent, sent = memoryview(task), sent + 1
             continue
         poller = select.poll()
         poller.register(process.stdout, select.POLLIN)

@@ -126,20 +126,33 @@ class Sandbox:
 
         A task that cannot be run has the status "error", and the rest go on. One without an id gets its position.
         """
-        ids: deque[Any] = deque()
+        refuse_single(tasks)
+        corrections: deque[dict[str, Any]] = deque()
 
-        def numbered() -> Iterator[Mapping[str, Any]]:
+        def lines() -> Iterator[bytes]:
             for position, task in enumerate(tasks):
-                fields = as_fields(task, position)
-                ids.append(fields["id"])
-                yield {**fields, "id": position}
+                corrections.append({"id": position})
+                try:
+                    fields = as_fields(task, position)
+                    corrections[-1]["id"] = fields["id"]
+                    line = _process.encode({**fields, "id": position})
+                except (QhardenError, TypeError) as cause:
+                    # A line with no code gets a result of `error` in its turn.
+                    corrections[-1]["message"] = str(cause)
+                    line = _process.encode({"id": position})
+                yield line
 
         count = len(os.sched_getaffinity(0)) if jobs is None else jobs
         if count < 1:
             raise QhardenError("jobs must be at least 1")
-        with contextlib.closing(_process.run_many(self._options, numbered(), count)) as reports:
+        with contextlib.closing(_process.run_many(self._options, lines(), count)) as reports:
             for report in reports:
-                yield Result.from_report({**report, "id": ids.popleft()})
+                yield Result.from_report({**report, **corrections.popleft()})
+
+
+def refuse_single(tasks: object) -> None:
+    if isinstance(tasks, (str, bytes, Mapping)):
+        raise QhardenError("map takes many tasks; put this one in a list")
 
 
 def as_fields(task: Task, position: int) -> dict[str, Any]:

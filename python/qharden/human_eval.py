@@ -16,7 +16,7 @@ def check_correctness(
 
     `timeout` bounds CPU time, so that a busy host does not change a score. Wall time gets five times as much.
     """
-    sandbox = Sandbox("python", cpu_time=timeout, wall_time=max(5 * timeout, 1))
+    sandbox = Sandbox("python", output="64MiB", cpu_time=timeout, wall_time=max(5 * timeout, 1))
     task = {key: problem[key] for key in ("task_id", "prompt", "test", "entry_point")}
     [result] = sandbox.map([{**task, "completion": completion}], jobs=1)
     if result.status == "error":

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ._result import QhardenError, Result
-from ._sandbox import Sandbox, Task, as_fields
+from ._sandbox import Sandbox, Task, as_fields, refuse_single
 
 try:
     import ray
@@ -28,6 +28,7 @@ def map(
 
     The chunks of a node that is lost run again elsewhere, so a task may run twice, and has one result.
     """
+    refuse_single(tasks)
     if chunk_size < 1:
         raise QhardenError("chunk_size must be at least 1")
     remote = ray.remote(num_cpus=1, max_retries=retries, scheduling_strategy="SPREAD")(_run_chunk)

@@ -60,6 +60,7 @@ def test_a_profile_brings_its_language():
         (lambda: Sandbox().run("", limits={"memory": "1TiB"}), "at most 512MiB"),
         (lambda: Sandbox().run("", files={"../x": ""}), "scratch folder"),
         (lambda: Sandbox().run("", stdin=b"bytes"), "JSON"),
+        (lambda: list(Sandbox().map("print(1)")), "in a list"),
     ],
 )
 def test_only_qhardens_own_failure_raises(call, fragment):
@@ -83,6 +84,12 @@ def test_map_keeps_order_and_ids_and_goes_on_past_a_bad_task():
         (4, "ok"),
     ]
     assert (results[1].meta, len(results[4].stdout), list(Sandbox().map([]))) == ([1], 500_001, [])
+
+
+def test_a_task_that_is_no_json_is_an_error_in_its_turn():
+    results = list(Sandbox().map([{"id": "a", "code": "", "stdin": b""}, None, "pass"]))
+    assert [(result.id, result.status) for result in results] == [("a", "error"), (1, "error"), (2, "ok")]
+    assert "JSON" in results[0].message
 
 
 def test_an_endless_map_that_is_left_leaves_no_process():

@@ -6,7 +6,7 @@ use crate::text::{escape_json, printable};
 use serde_json::{Value, json};
 
 /// Each column, and where it is in a result's JSON.
-const COLUMNS: [(&str, &str); 22] = [
+const COLUMNS: [(&str, &str); 23] = [
     ("id", "/id"),
     ("status", "/status"),
     ("exit_code", "/exit_code"),
@@ -29,6 +29,7 @@ const COLUMNS: [(&str, &str); 22] = [
     ("posture", "/enforced/posture"),
     ("profile", "/profile/name"),
     ("settings", "/settings"),
+    ("input", "/input"),
 ];
 /// The last column: the id as JSON, which is exact where the first is made safe, and shows that the row is whole.
 const KEY: &str = "key";
@@ -72,6 +73,6 @@ pub(super) fn record(row: &csv::StringRecord) -> Option<Record> {
         "usage": { "wall_ms": number("wall_ms"), "cpu_ms": number("cpu_ms"), "peak_memory_bytes": number("peak_memory_bytes") },
         "message": text("message"), "stdout": text("stdout").unwrap_or_default(), "stderr": text("stderr").unwrap_or_default(),
         "meta": null, "line": number("line"), "language": text("language"), "starved": text("starved").is_some(),
-        "settings": text("settings"), "used": serde_json::Map::from_iter(shares),
+        "settings": text("settings"), "input": text("input"), "used": serde_json::Map::from_iter(shares),
     })).ok()
 }

@@ -4,8 +4,7 @@ use crate::error::{Error, Result};
 use crate::launch::Sandbox;
 use crate::policy::Policy;
 use crate::policy::limits::Limit;
-use crate::task::{Language, Task, Whitespace};
-use sha2::{Digest, Sha256};
+use crate::task::{Language, Task, Whitespace, short_digest};
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
@@ -38,10 +37,11 @@ impl Profiles {
 
     pub(crate) fn settings(&self, language: Language) -> Option<&str> {
         let choice = self.choices.get(&language)?;
-        Some(choice.settings.get_or_init(|| {
-            let digest = Sha256::digest(format!("{} {}", choice.policy.sha256(), self.whitespace as u8));
-            digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
-        }))
+        Some(
+            choice.settings.get_or_init(|| {
+                short_digest(format!("{} {}", choice.policy.sha256(), self.whitespace as u8))
+            }),
+        )
     }
 
     pub(super) fn usual_language(&self) -> Language {

@@ -34,11 +34,13 @@ pub(crate) struct Record {
     pub(crate) starved: bool,
     /// A digest of all that the operator chose for this language, which a resumed batch must share.
     pub(crate) settings: Option<String>,
+    /// A digest of the task, or of the bad line and what was wrong with it.
+    pub(crate) input: String,
 }
 
 impl Record {
     pub(super) fn of_bad_line(id: Value, meta: Value, line: u64, cause: &str) -> Self {
-        let (stdout, stderr, task_id, language, used, starved, settings) = Default::default();
+        let (stdout, stderr, task_id, language, used, starved, settings, input) = Default::default();
         let report = Report::of_error(&Error::input(format!("line {line}: {cause}")), None);
         Self {
             id,
@@ -52,6 +54,7 @@ impl Record {
             used,
             starved,
             settings,
+            input,
         }
     }
 
@@ -61,6 +64,7 @@ impl Record {
             task_id: task.problem.clone(),
             language: Some(task.language.name().to_owned()),
             settings: settings.map(str::to_owned),
+            input: task.digest(),
             ..Self::of_bad_line(task.id.clone(), task.meta.clone(), 0, "")
         }
     }

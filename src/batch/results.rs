@@ -138,6 +138,9 @@ impl Results {
                 let line = line.map_err(failed)?;
                 let end = whole + line.len() as u64 + 1;
                 match serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line)) {
+                    Err(_) if serde_json::from_slice::<serde::de::IgnoredAny>(&line).is_ok() => {
+                        return Err(foreign(number));
+                    }
                     // After a power cut, the end of a file can be zeroes.
                     _ if end > length && (starts_well(whole) || line.iter().all(|byte| *byte == 0)) => break,
                     Ok(record) if end <= length => earlier(record)?,

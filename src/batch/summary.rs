@@ -47,6 +47,10 @@ pub(crate) struct Summary {
     #[serde(skip)]
     problems: BTreeMap<String, (u64, u64)>,
     pass_at: BTreeMap<u64, f64>,
+    /// What a reader of `pass_at` must know.
+    caveats: Vec<String>,
+    #[serde(skip)]
+    canonical: u64,
 }
 
 /// The chance that at least one of `k` samples passes, estimated without bias from all of them.
@@ -90,6 +94,7 @@ impl Summary {
         match (report.status, &record.task_id) {
             (Status::Error, _) => self.errors.add(|| report.message.clone().unwrap_or_default()),
             (status, Some(problem)) => {
+                self.canonical += u64::from(*problem == id());
                 let (samples, passed) = self.problems.entry(problem.clone()).or_default();
                 (*samples, *passed) = (*samples + 1, *passed + u64::from(status == Status::Ok));
             }
@@ -102,13 +107,30 @@ impl Summary {
     }
 
     /// Only for each k that every problem has as many samples as.
-    pub(crate) fn score(&mut self, wanted: &[u64]) {
+    pub(crate) fn score(&mut self, asked: &[u64], known_problems: usize) {
+        let wanted = if asked.is_empty() { &[1, 10, 100] } else { asked };
         let fewest = self.problems.values().map(|(samples, _)| *samples).min().unwrap_or(0);
         let mean = |k| {
             self.problems.values().map(|(samples, passed)| pass_at(k, *samples, *passed)).sum::<f64>()
                 / self.problems.len() as f64
         };
         self.pass_at = wanted.iter().filter(|k| **k <= fewest).map(|k| (*k, mean(*k))).collect();
+        let counted = [
+            (self.errors.count, "ended in error and are left out"),
+            (
+                known_problems.saturating_sub(self.problems.len()) as u64,
+                "problems have no sample and are left out",
+            ),
+            (self.canonical, "had no `completion`, so the canonical solution ran"),
+        ];
+        let counted = counted.into_iter().filter(|(count, _)| *count > 0 && !self.problems.is_empty());
+        let skipped = asked.iter().filter(|k| **k > fewest);
+        self.caveats = counted
+            .map(|(count, what)| format!("{count} {what}"))
+            .chain(
+                skipped.map(|k| format!("pass@{k} needs {k} samples of each problem, and one has {fewest}")),
+            )
+            .collect();
     }
 
     /// Each a heading and its text.
@@ -165,6 +187,7 @@ impl Summary {
         self.pass_at.iter().for_each(|(k, chance)| {
             add(&format!("pass@{k}"), vec![format!("{chance:.4} over {problems} problems")])
         });
+        add("about pass@k", self.caveats.clone());
         lines
     }
 }

@@ -1,6 +1,6 @@
 //! HumanEval's problem and sample files, as tasks.
 
-use super::{Language, Lines, Task, id_text, object_of};
+use super::{Language, Lines, Task, ending, id_text, object_of};
 use crate::error::{Error, Result, describe};
 use crate::text::quoted;
 use serde_json::{Map, Value};
@@ -56,6 +56,10 @@ impl Problems {
         Ok(problems)
     }
 
+    pub(crate) fn count(&self) -> usize {
+        self.known.len()
+    }
+
     /// A sample gets the id `TASK_ID#N`, unless the line has both its problem and an `id`. A problem by itself
     /// stands for its canonical solution.
     pub(crate) fn task(&mut self, mut object: Object) -> Result<Task, String> {
@@ -71,9 +75,15 @@ impl Problems {
                 _ => format!("the problems have no {}", quoted(&name)),
             })?;
         let canonical = take(&mut object, "canonical_solution").map(|body| problem.prompt.clone() + &body);
-        let sampled = take(&mut object, "completion")
-            .map(|body| problem.prompt.clone() + &body)
-            .or(take(&mut object, "solution"));
+        let mut sample = |key: &str| match object.remove(key) {
+            None => Ok(None),
+            // The model gave nothing, which is a failure of its own and counts as one.
+            Some(Value::Null) => Ok(Some("\n raise NotImplementedError('the sample is null')".to_owned())),
+            Some(Value::String(text)) => Ok(Some(text)),
+            Some(_) => Err(format!("{} must be a string", quoted(key))),
+        };
+        let sampled =
+            sample("completion")?.map(|body| problem.prompt.clone() + &body).or(sample("solution")?);
         let id = match sampled {
             Some(_) => format!(
                 "{name}#{}",
@@ -83,13 +93,13 @@ impl Problems {
         };
         let code = sampled.or(canonical).ok_or("a sample needs a `completion`, which is a string")?;
         // human-eval does not run a program as the main one, so a demonstration at its end is skipped.
-        let prefix =
-            if code.contains("__main__") && !code.contains("__future__") { "del __name__\n" } else { "" };
+        let code =
+            if code.contains("__main__") { ending::starting_with("del __name__", &code) } else { code };
         Ok(Task {
             test: Some(problem.test),
             meta: if object.is_empty() { Value::Null } else { object.into() },
             problem: Some(name),
-            ..Task::new(own_id.unwrap_or(id.into()), Language::Python, prefix.to_owned() + &code)
+            ..Task::new(own_id.unwrap_or(id.into()), Language::Python, code)
         })
     }
 }

@@ -16,6 +16,7 @@ use crate::job::Job;
 use crate::policy::limits::Limit;
 use crate::text::{quoted, suggest_or_list};
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
 const KEYS: [&str; 9] =
     ["id", "code", "language", "test", "files", "stdin", "expected_stdout", "limits", "meta"];
@@ -39,6 +40,10 @@ pub(crate) struct Task {
 /// The number 7 and the string "7" are one id.
 pub(crate) fn id_text(id: &Value) -> String {
     id.as_str().map_or_else(|| id.to_string(), str::to_owned)
+}
+
+pub(crate) fn short_digest(content: impl AsRef<[u8]>) -> String {
+    Sha256::digest(content)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// A line's object, or what the line is instead.
@@ -69,6 +74,9 @@ impl Task {
             ));
         }
         let id = object.remove("id").filter(|id| id.is_string() || id.is_number());
+        if id.as_ref().filter(|id| id.is_f64()).and_then(Value::as_f64).is_some_and(|id| id.abs() >= 9e15) {
+            return Err("a number this long would be rounded; write the id as a string".to_owned());
+        }
         let mut table = |key: &str| match object.remove(key) {
             None => Ok(Map::new()),
             Some(Value::Object(table)) => Ok(table),
@@ -100,6 +108,13 @@ impl Task {
                 .map(|(name, value)| as_text(&name, value).map(|text| (name, text)))
                 .collect::<Result<_, _>>()?,
         })
+    }
+
+    /// Of all that decides its result.
+    pub(crate) fn digest(&self) -> String {
+        let Self { language, code, test, files, stdin, expected_stdout, limits, .. } = self;
+        let parts = serde_json::json!([language.name(), code, test, files, stdin, expected_stdout, limits]);
+        short_digest(parts.to_string())
     }
 
     /// If there is a test, the job writes `token` to stderr once that has run to its end.

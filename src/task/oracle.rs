@@ -16,12 +16,24 @@ pub(crate) fn new_token() -> Result<String> {
     Ok(format!("qh{:016x}", crate::sys::random().cannot("get random bytes")?))
 }
 
+/// Says whether it was there.
+fn remove(stream: &mut Vec<u8>, token: &[u8]) -> bool {
+    let (length, mut end) = (stream.len(), stream.len());
+    while let Some(start) = stream[..end].windows(token.len()).rposition(|window| window == token) {
+        stream.drain(start..start + token.len());
+        end = start;
+    }
+    stream.len() < length
+}
+
 impl Oracle {
-    /// Takes the token out of stderr, and corrects a status of `ok`. Without `whitespace`, stdout is not compared.
+    /// Takes the token out of the output, and corrects a status of `ok`. Without `whitespace`, stdout is not compared.
     pub(crate) fn judge(&self, outcome: &mut Outcome, whitespace: Option<Whitespace>) {
-        let stderr = String::from_utf8_lossy(&outcome.stderr).into_owned();
-        let has_ended = self.token.as_ref().is_none_or(|token| stderr.contains(token));
-        self.token.iter().for_each(|token| outcome.stderr = stderr.replace(token, "").into_bytes());
+        let has_ended = self.token.as_ref().is_none_or(|token| {
+            [&mut outcome.stdout, &mut outcome.stderr]
+                .map(|stream| remove(stream, token.as_bytes()))
+                .contains(&true)
+        });
         let expected = whitespace.zip(self.expected_stdout.as_ref());
         let report = &mut outcome.report;
         (report.status, report.message) =

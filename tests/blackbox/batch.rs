@@ -9,6 +9,8 @@ use std::process::Stdio;
 crate::cases![
     wrong_and_hostile_tasks_get_their_status_and_leave_their_neighbours_alone,
     a_test_must_run_to_its_end_in_every_language: "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
+    no_accident_of_the_code_passes_or_fails_its_test: "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
+    resuming_refuses_a_changed_task_and_follows_moved_lines,
     statuses_do_not_depend_on_the_load: "$QHARDEN_TEST_DATA",
     runs_are_reproducible,
     a_bad_line_gets_its_own_error_and_the_rest_run,
@@ -118,6 +120,60 @@ fn a_test_must_run_to_its_end_in_every_language(f: &Fixture) {
     all_as_expected(f, &[], tasks);
 }
 
+fn no_accident_of_the_code_passes_or_fails_its_test(f: &Fixture) {
+    let main = |body: &str| {
+        format!(
+            "import java.util.List;\npublic class Main {{ public static void main(String[] a) throws Exception {{ {body} }} }}"
+        )
+    };
+    let unit = "import unittest\nclass T(unittest.TestCase):\n def test(self): pass\n";
+    let tasks = [
+        ("python", "def g(): \\", "assert 0", "failed"),
+        ("python", "import unittest", "unittest.main()", "failed"),
+        ("python", "globals = 3", "pass", "ok"),
+        ("python", unit, "from unittest import main; main()", "ok"),
+        ("python", &format!("from __future__ import (\n annotations)\n{unit}unittest.main()"), "pass", "ok"),
+        ("js", "const g = x =>", "require('assert').ok(0)", "failed"),
+        ("js", "if (0)", "require('assert').ok(0)", "failed"),
+        ("js", "", "console.assert(0)", "failed"),
+        ("js", "function process() {}", "console.assert(1)", "ok"),
+        ("bash", "true ||", "false", "failed"),
+        ("bash", "cat >&2 <<EOF", "false", "early_exit"),
+        ("bash", "trap 'exit 0' EXIT", "false", "early_exit"),
+        ("bash", "exec 2>/dev/null", "true", "ok"),
+        ("c", "#define NDEBUG\n#include <assert.h>", "int main(void) { assert(0); }", "failed"),
+        ("c", "int write;", "int main(void) { return write; }", "ok"),
+        ("java", "class S {}", &main("assert List.of(1).isEmpty();"), "failed"),
+        (
+            "java",
+            "",
+            &main("Thread t = new Thread(() -> { throw new Error(); }); t.start(); t.join();"),
+            "failed",
+        ),
+    ];
+    let task = |(language, code, test, status)| json!({ "language": language, "code": code, "test": test, "meta": status, "expected_stdout": "" });
+    all_as_expected(f, &[], tasks.map(task).into());
+}
+
+fn resuming_refuses_a_changed_task_and_follows_moved_lines(f: &Fixture) {
+    let task = |id, code| json!({ "id": id, "code": code });
+    let greedy = json!({ "id": 2, "code": "", "limits": { "memory": "1GiB" } });
+    for name in ["out.jsonl", "out.csv"] {
+        let resume = |tasks: &[Value], options: &[&str]| {
+            batch(f, &[&[&file_of(f, tasks), "-o", name, "--resume"], options].concat())
+        };
+        let tasks = [json!("new"), task(1, ""), task(1, ""), greedy.clone(), json!("old")];
+        resume(&tasks[1..], &[]).says(&["1 of 4"]);
+        resume(&tasks, &[]).says(&["1 of 5"]);
+        assert_eq!(resume(&tasks, &["--max", "memory=1GiB"]).says(&["line 4: the task `2`"]).code, Some(2));
+        assert_eq!(resume(&[task(1, "exit(1)")], &[]).says(&["has changed"]).code, Some(2));
+        resume(&tasks, &[]).says(&["1 of 5"]);
+    }
+    f.file("foreign.jsonl", task(1, "").to_string());
+    batch(f, &["tasks.jsonl", "-o", "foreign.jsonl", "--resume"]).says(&["no result of"]);
+    f.shell("qharden batch - -o tasks.jsonl --force <tasks.jsonl").says(&["two purposes"]);
+}
+
 fn statuses_do_not_depend_on_the_load(f: &Fixture) {
     let tasks = f.file("tasks.jsonl", crate::corpus::read("humaneval.jsonl"));
     for jobs in ["1", "16"] {
@@ -144,6 +200,7 @@ fn a_bad_line_gets_its_own_error_and_the_rest_run(f: &Fixture) {
         r#"{"id": 6, "code": "", "files": {"../x": ""}}"#,
         r#"{"id": 7, "code": "", "files": {"/x": ""}}"#,
         r#"{"id": 8, "code": "", "files": {"main.py": ""}}"#,
+        r#"{"id": 123456789012345678901, "code": ""}"#,
         &"[".repeat(100_000),
         r#"{"id": 9.5, "code": "pass", "test": null}"#,
     ];
@@ -158,7 +215,8 @@ fn a_bad_line_gets_its_own_error_and_the_rest_run(f: &Fixture) {
         "line 8: the file name",
         "scratch folder",
         "clashes",
-        "line 11",
+        "as a string",
+        "line 12",
     ];
     for (result, cause) in results[1..].iter().zip(causes) {
         assert!(
@@ -167,7 +225,7 @@ fn a_bad_line_gets_its_own_error_and_the_rest_run(f: &Fixture) {
         );
     }
     assert_eq!(
-        (ran.code, &results[0]["status"], &results[10]["status"], &results[10]["id"]),
+        (ran.code, &results[0]["status"], &results[11]["status"], &results[11]["id"]),
         (Some(1), &json!("ok"), &json!("ok"), &json!(9.5))
     );
     for args in [
@@ -204,6 +262,7 @@ fn a_named_profile_is_the_only_one(f: &Fixture) {
     };
     assert!(all_as_expected(f, &["-p", "python-strict"], tasks("error")).stdout.contains("-p bash=shell"));
     all_as_expected(f, &["-p", "python=python-strict"], tasks("ok"));
+    batch(f, &["tasks.jsonl", "-p", "python=python-strict", "-p", "python"]).says(&["both for python"]);
 }
 
 fn whitespace_is_a_choice(f: &Fixture) {
@@ -221,7 +280,7 @@ fn humanevals_files_are_read_as_they_are(f: &Fixture) {
     let problem = |name| json!({ "task_id": name, "prompt": "def f():\n", "canonical_solution": " return 1", "test": "def check(c): assert c() == 1", "entry_point": "f" });
     std::fs::rename(file_of(f, &[problem("A/0"), problem("A/1")]), f.path("problems")).unwrap();
     f.shell("gzip problems");
-    batch(f, &["problems.gz"]).says(&["pass@1", "1.0000 over 2 problems"]);
+    batch(f, &["problems.gz"]).says(&["pass@1", "1.0000 over 2 problems", "2 had no `completion`"]);
     let samples = [("A/0", 1), ("A/0", 2), ("A/1", 2), ("A/1", 2)]
         .map(|(name, value)| json!({ "task_id": name, "completion": format!(" return {value}") }));
     let ran = batch(
@@ -232,7 +291,20 @@ fn humanevals_files_are_read_as_they_are(f: &Fixture) {
         (&ran.report["pass_at"], &by_id(&ran.stdout)["A/0#0"]["status"]),
         (&json!({ "1": 0.25, "2": 0.5 }), &json!("ok"))
     );
-    assert!(batch(f, &["tasks.jsonl"]).stdout.contains("--problems"));
+    assert!(
+        ran.says(&["pass@3 needs 3"]).code == Some(0)
+            && batch(f, &["tasks.jsonl"]).stdout.contains("--problems")
+    );
+    let demonstrating =
+        "from __future__ import annotations\nf = lambda: 1\nif __name__ == '__main__': input()";
+    let samples =
+        [("completion", json!(null)), ("completion", json!([""])), ("solution", json!(demonstrating))];
+    let samples = file_of(f, &samples.map(|(key, value)| json!({ "task_id": "A/0", key: value })));
+    batch(f, &[&samples, "--problems", "problems.gz"]).says(&[
+        "0.5000",
+        "1 ended in error",
+        "1 problems have no sample",
+    ]);
 }
 
 fn results_stream(f: &Fixture) {

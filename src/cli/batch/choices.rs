@@ -7,30 +7,36 @@ use crate::policy::Policy;
 use crate::policy::limits::Limit;
 use crate::task::Language;
 use crate::text::quoted;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::Path;
 
 /// A profile that is named plainly is the only one: no task falls back on a looser built-in one beside it.
 pub(super) fn profiles(args: &Args) -> Result<Profiles> {
-    let (mut policies, mut has_plain) = (BTreeMap::new(), false);
+    let (mut policies, mut for_the_rest, mut has_plain) = (BTreeMap::new(), None, false);
     for choice in &args.profile {
         let pair = choice.to_str().and_then(|text| text.split_once('=')).filter(|_| !choice.exists());
-        let (policy, languages) = match pair {
-            Some((language, profile)) => {
-                (Policy::load(profile)?, vec![Language::named(language).map_err(Error::input)?])
-            }
-            None => {
-                let policy = Policy::load(choice)?;
-                let language = policy.interpreter.as_deref().and_then(Language::run_by);
-                (policy, language.map_or(Language::ALL.into(), |language| vec![language]))
-            }
-        };
+        let policy = Policy::load(pair.map_or(choice.as_path(), |(_, profile)| Path::new(profile)))?;
+        let named = pair.map(|(language, _)| Language::named(language)).transpose().map_err(Error::input)?;
+        let language = named.or(policy.interpreter.as_deref().and_then(Language::run_by));
         has_plain |= pair.is_none();
-        policies.extend(languages.into_iter().map(|language| (language, policy.clone())));
+        let earlier = match language {
+            Some(language) => policies.insert(language, policy),
+            None => for_the_rest.replace(policy),
+        };
+        if let Some(earlier) = earlier {
+            let (first, language) =
+                (quoted(earlier.name()), language.map_or("every language", Language::name));
+            return Err(Error::input(format!(
+                "{first} and {} are both for {language}; name one",
+                quoted(choice)
+            )));
+        }
     }
-    for language in Language::ALL.into_iter().filter(|_| !has_plain) {
-        if let std::collections::btree_map::Entry::Vacant(slot) = policies.entry(language) {
-            slot.insert(Policy::load(language.profile())?);
+    for language in Language::ALL {
+        match (policies.entry(language), &for_the_rest) {
+            (Entry::Vacant(slot), Some(policy)) => drop(slot.insert(policy.clone())),
+            (Entry::Vacant(slot), None) if !has_plain => drop(slot.insert(Policy::load(language.profile())?)),
+            _ => {}
         }
     }
     let interpreter = args.overrides.interpreter();

@@ -59,8 +59,8 @@ pub(super) struct Args {
     /// HumanEval's problems, for a file of its samples
     #[arg(long, value_name = "FILE")]
     problems: Option<PathBuf>,
-    /// The k of pass@k
-    #[arg(short, value_delimiter = ',', default_value = "1,10,100", value_parser = clap::value_parser!(u64).range(1..))]
+    /// The k of pass@k [default: 1,10,100]
+    #[arg(short, value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..))]
     k: Vec<u64>,
     /// Let a task's own `limits` go this high [default: no higher than the profile's]
     #[arg(long, value_name = "KEY=VALUE", help_heading = "Limits")]
@@ -95,6 +95,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     refuse_clashes(args)?;
     let profiles = choices::profiles(args)?;
     let problems = args.problems.as_deref().map(Problems::load).transpose()?.unwrap_or_default();
+    let known_problems = problems.count();
     let [html, summary] =
         [&args.html, &args.summary].map(|path| path.as_deref().map(Destination::open).transpose());
     let (html, summary) = (html?, summary?);
@@ -150,7 +151,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     interrupt.honour();
     ran?;
 
-    tally.summary.score(&args.k);
+    tally.summary.score(&args.k, known_problems);
     super::fallback_notice(profiles.first()?.plan()).into_iter().for_each(say);
     for (heading, text) in tally.summary.lines().iter().filter(|_| !args.quiet) {
         print_to_stderr(&format!("{heading:<26} {}\n", printable(text).replace('\n', " ")));
@@ -176,8 +177,9 @@ fn check_settings(record: &Record, profiles: &Profiles) -> Result<()> {
 
 /// One file must not serve twice, or an output would replace an input or another output.
 fn refuse_clashes(args: &Args) -> Result<()> {
+    let stdin = PathBuf::from("/proc/self/fd/0");
     let named = [
-        Some(&args.tasks),
+        Some(if args.tasks == Path::new("-") { &stdin } else { &args.tasks }),
         args.problems.as_ref(),
         args.out.as_ref(),
         args.html.as_ref(),
