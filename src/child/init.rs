@@ -6,7 +6,7 @@ use super::{CArray, Prepared, Setup, network, payload, root, sweep};
 use crate::plan::invocation::Command;
 use crate::plan::layers::Layer;
 use crate::plan::{HOST_NAME, INNER_USER};
-use crate::sys::process::{self, Ending, Stack};
+use crate::sys::process::{self, Ending};
 use crate::sys::{self, identity, syscall};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -148,11 +148,7 @@ fn start(prepared: &Prepared, command: &Command, argv: &CArray) -> nix::Result<i
     // it has execed or exited; a probe never execs, and a tracer must not see init, so those get a copy.
     unsafe {
         if command.probe.is_none() && prepared.setup.gate.is_none() {
-            return process::spawn_sharing_memory(
-                libc::CLONE_VFORK | libc::SIGCHLD,
-                &mut Stack::new(),
-                &become_program,
-            );
+            return process::spawn_sharing_memory(libc::CLONE_VFORK | libc::SIGCHLD, &become_program);
         }
         match syscall!(SYS_clone, libc::SIGCHLD, 0, 0, 0, 0)? {
             0 => process::exit(become_program()),

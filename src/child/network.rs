@@ -3,13 +3,14 @@
 
 use super::message::{During, Failure, Stage};
 use crate::plan::Plan;
-use crate::sys::process::{self, Stack};
+use crate::sys::process;
 use crate::sys::{self, fd};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
-use nix::sched::{CloneFlags, setns, unshare};
+use nix::sched::{CloneFlags, sched_getaffinity, sched_getcpu, sched_setaffinity, setns, unshare};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::stat::Mode;
+use nix::unistd::Pid;
 use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -24,15 +25,15 @@ pub(super) fn enter_after<T>(
     if !plan.has(CloneFlags::CLONE_NEWNET) {
         return meanwhile();
     }
-    let (made, mut stack) = (Cell::new(Err(Errno::ECHILD)), Stack::new());
+    let made = Cell::new(Err(Errno::ECHILD));
     let helper = || {
         made.set(create(plan.policy.loopback));
         0
     };
-    // SAFETY: the helper makes only system calls, and is waited for before `made` is read or the
-    // stack is left. A mixed-up errno could only misname a failure, not hide one.
-    let pid = unsafe { process::spawn_sharing_memory(libc::CLONE_FILES, &mut stack, &helper) }
-        .during(Stage::Network)?;
+    // SAFETY: the helper makes only system calls, and is waited for before `made` is read or another
+    // child is started. A mixed-up errno could only misname a failure, not hide one.
+    let pid = unsafe { process::spawn_sharing_memory(libc::CLONE_FILES, &helper) }.during(Stage::Network)?;
+    let _ = move_to_another_core(Pid::from_raw(pid));
     let result = meanwhile();
     if process::wait(libc::P_PID, pid, libc::WEXITED).is_err() {
         process::exit(1);
@@ -41,6 +42,14 @@ pub(super) fn enter_after<T>(
         .and_then(|namespace| setns(namespace, CloneFlags::CLONE_NEWNET))
         .during(Stage::Network)?;
     result
+}
+
+/// The scheduler tends to queue a new child behind its parent, even with a core idle. It stays free to move back.
+fn move_to_another_core(helper: Pid) -> nix::Result<()> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    let mut others = allowed;
+    others.unset(sched_getcpu()?)?;
+    sched_setaffinity(helper, &others).and_then(|()| sched_setaffinity(helper, &allowed))
 }
 
 fn create(loopback: bool) -> nix::Result<OwnedFd> {

@@ -51,8 +51,10 @@ pub fn main() -> ExitCode {
         return ExitCode::from(exit_code);
     }
     // `run` passes the program's exit codes on, so its own must stay clear of the usual ones.
-    let own_error = if words.get(1).is_some_and(|word| word == "run") { EXIT_OWN_ERROR } else { EXIT_USAGE };
-    let command = match Command::try_parse_from(&words) {
+    let is_run = words.get(1).is_some_and(|word| word == "run");
+    let own_error = if is_run { EXIT_OWN_ERROR } else { EXIT_USAGE };
+    let quickly = is_run.then(|| parse_run(&words[1..])).flatten();
+    let command = match quickly.map_or_else(|| Command::try_parse_from(&words), Ok) {
         Ok(command) => command,
         Err(usage) => {
             let _ = usage.print();
@@ -74,6 +76,13 @@ pub fn main() -> ExitCode {
         say(&error);
         own_error
     }))
+}
+
+/// Describing the other commands to clap is a noticeable part of a start. A mistake is left to the whole parser.
+fn parse_run(words: &[OsString]) -> Option<Command> {
+    use clap::{Args, FromArgMatches};
+    let matches = run::Args::augment_args(clap::Command::new("run")).try_get_matches_from(words).ok()?;
+    Some(Command::Run(run::Args::from_arg_matches(&matches).ok()?.into()))
 }
 
 /// What a person is told when the host has made the plan weaker than was asked for.

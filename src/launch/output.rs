@@ -91,16 +91,18 @@ impl Output {
         if self.relay.as_ref().is_some_and(|relay| relay.has_failed(stream)) {
             self.pipes[stream] = None;
         }
-        let mut buffer = [0; 64 << 10];
-        let length = match self.pipes[stream].as_ref().map(|pipe| nix::unistd::read(pipe, &mut buffer)) {
+        let buffer = match self.pipes[stream].as_ref().map(|pipe| crate::sys::fd::read_up_to(pipe, 64 << 10))
+        {
             Some(Err(Errno::EAGAIN | Errno::EINTR)) => return Ok(false),
             // EIO is how a terminal ends.
-            None | Some(Ok(0) | Err(Errno::EIO)) => {
-                self.pipes[stream] = None;
-                return Ok(false);
-            }
-            Some(length) => length?,
+            None | Some(Err(Errno::EIO)) => Vec::new(),
+            Some(buffer) => buffer?,
         };
+        let length = buffer.len();
+        if length == 0 {
+            self.pipes[stream] = None;
+            return Ok(false);
+        }
         let kept = &buffer[..self.ceiling.saturating_sub(self.written).min(length as u64) as usize];
         self.written += length as u64;
         if let Some(last) = kept.last() {

@@ -149,7 +149,11 @@ fn resolve_errno(source: &Source, written: &Spanned<Value>) -> Result<i32> {
     let found = match written.get_ref() {
         Value::Integer(number) => known().find(|code| i64::from(*code) == *number),
         Value::String(name) if name.eq_ignore_ascii_case("ENOTSUP") => Some(libc::ENOTSUP),
-        Value::String(name) => known().find(|code| errno_name(*code).eq_ignore_ascii_case(name)),
+        // Spelling out every errno is a noticeable part of a start, so the usual ones come first.
+        Value::String(name) => [libc::ENOSYS, libc::EOPNOTSUPP, libc::EINVAL, libc::EAFNOSUPPORT]
+            .into_iter()
+            .chain(known())
+            .find(|code| errno_name(*code).eq_ignore_ascii_case(name)),
         _ => None,
     };
     found.ok_or_else(|| {

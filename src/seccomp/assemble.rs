@@ -2,18 +2,18 @@
 
 use libc::{BPF_ABS, BPF_JA, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 use seccompiler::sock_filter;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 /// An emitted instruction, counted from the program's end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Label(usize);
 
 #[derive(Default)]
 pub(super) struct Assembler {
     reversed: Vec<sock_filter>,
-    returns: HashMap<u32, Label>,
+    returns: BTreeMap<u32, Label>,
     /// For a far target, the latest instruction that does the same.
-    relays: HashMap<Label, Label>,
+    relays: BTreeMap<Label, Label>,
 }
 
 impl Assembler {

@@ -87,3 +87,14 @@ pub(crate) fn is_readable(descriptor: BorrowedFd) -> bool {
     use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
     poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }
+
+/// One read of at most `most` bytes, which touches no more memory than it fills.
+pub(crate) fn read_up_to(descriptor: impl AsFd, most: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(most);
+    // SAFETY: the kernel writes at most the capacity, and says how much it has.
+    unsafe {
+        let length = syscall!(SYS_read, descriptor.as_fd().as_raw_fd(), bytes.as_mut_ptr(), most)?;
+        bytes.set_len(length as usize);
+    }
+    Ok(bytes)
+}

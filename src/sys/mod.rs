@@ -58,13 +58,13 @@ pub(crate) fn ticks_per_second() -> u64 {
 
 /// Faults in the start of the heap with one call, which is much cheaper than page by page.
 pub(crate) fn warm_heap() {
-    const WARMED: usize = 256 << 10;
+    const WARMED: usize = 352 << 10;
     #[cfg(target_env = "gnu")]
     // SAFETY: populating pages changes no content, and fails harmlessly outside the heap.
     unsafe {
-        libc::mallopt(libc::M_TOP_PAD, WARMED as i32);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 * WARMED as i32);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 * WARMED as i32);
-        let block = libc::malloc(WARMED / 2 - 4096);
+        let block = libc::malloc(WARMED);
         let start = block.map_addr(|address| address & !(page_size() as usize - 1));
         libc::madvise(start, WARMED, libc::MADV_POPULATE_WRITE);
         libc::free(block);

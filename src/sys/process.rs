@@ -50,33 +50,27 @@ pub(crate) unsafe fn spawn(namespaces: CloneFlags, body: impl FnOnce() -> i32) -
     result.map(|pid| Child { pid: pid as i32, pidfd: unsafe { adopt(pidfd.into()) } })
 }
 
-/// Room for a child that shares its parent's memory.
 #[repr(align(16))]
-pub(crate) struct Stack(MaybeUninit<[u8; 64 << 10]>);
-
-impl Stack {
-    pub(crate) const fn new() -> Self {
-        Self(MaybeUninit::uninit())
-    }
+struct Stack {
+    _room: MaybeUninit<[u8; 64 << 10]>,
 }
+
+/// Room for a child that shares its parent's memory. In a frame, each of its pages would be touched and so copied.
+static mut STACK: Stack = Stack { _room: MaybeUninit::uninit() };
 
 /// Runs `body` in a child that shares this process's memory, which spares copying its page tables.
 ///
 /// # Safety
-/// As for [`spawn`]. Also, `stack` and `body` must stay in place until the child has execed or
-/// exited, and while both run, a failing call in either may overwrite the other's errno.
-pub(crate) unsafe fn spawn_sharing_memory<F: Fn() -> i32>(
-    flags: i32,
-    stack: &mut Stack,
-    body: &F,
-) -> Result<i32> {
+/// As for [`spawn`]. Also, until the child has execed or exited, `body` must stay in place and this process
+/// must start no other such child. While both run, a failing call in either may overwrite the other's errno.
+pub(crate) unsafe fn spawn_sharing_memory<F: Fn() -> i32>(flags: i32, body: &F) -> Result<i32> {
     extern "C" fn start<F: Fn() -> i32>(body: *mut libc::c_void) -> i32 {
         // SAFETY: the pointer is the reference that was passed below.
         unsafe { (*body.cast::<F>())() }
     }
     // SAFETY: a stack grows down from the end of its memory; the rest is the caller's promise.
     Errno::result(unsafe {
-        let top = stack.0.as_mut_ptr().add(1).cast();
+        let top = (&raw mut STACK).add(1).cast();
         libc::clone(start::<F>, top, flags | libc::CLONE_VM, std::ptr::from_ref(body).cast_mut().cast())
     })
 }

@@ -34,7 +34,7 @@ use tree::Tree;
 
 const MILLISECOND: u64 = 1_000_000;
 const SHORTEST_REST: u64 = MILLISECOND;
-const LONGEST_REST: u64 = 10 * MILLISECOND;
+const LONGEST_REST: u64 = 20 * MILLISECOND;
 
 /// How many bytes of memory a run could take in a nanosecond: about three for each core.
 fn fastest_growth() -> u64 {
