@@ -1,5 +1,6 @@
 //! qharden's own failures. What the sandboxed program does is never an [`Error`].
 
+use crate::place::Place;
 use std::fmt;
 
 /// Whose problem an [`Error`] is.
@@ -23,6 +24,8 @@ pub struct Error {
     message: String,
     /// Set if nothing has run, and a plan that does without this may work.
     pub(crate) lack: Option<Lack>,
+    /// The message begins with it.
+    pub(crate) place: Option<Box<Place>>,
 }
 
 /// What a host shows that it refuses only when it is tried.
@@ -38,7 +41,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { kind, message, lack: None }
+        Self { kind, message, lack: None, place: None }
     }
 
     pub(crate) fn showing(self, lack: Option<Lack>) -> Self {
@@ -47,6 +50,11 @@ impl Error {
 
     pub(crate) fn input(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Input, message)
+    }
+
+    pub(crate) fn at(place: Place, message: impl fmt::Display) -> Self {
+        let error = Self::input(format!("{place}: {message}"));
+        Self { place: Some(place.into()), ..error }
     }
 
     pub(crate) fn host(message: impl Into<String>) -> Self {

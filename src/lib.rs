@@ -25,15 +25,22 @@ pub mod cli;
 mod doctor;
 mod error;
 mod explain;
+mod foreign;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod host;
 mod job;
 mod launch;
 mod learn;
+mod meaning;
+mod place;
 mod plan;
 mod policy;
 mod probe;
 mod profile;
 mod report;
+mod review;
 mod seccomp;
 mod sys;
 mod task;
@@ -50,11 +57,4 @@ pub use policy::{Access, Policy, Posture};
 pub use report::{Breach, Denial, Enforced, ProfileId, Report, Status, Usage};
 
 #[cfg(test)]
-mod testing {
-    use proptest::test_runner::{Config, RngSeed};
-
-    /// The same cases on every run, so that a failure is never a matter of luck.
-    pub(crate) fn seeded(cases: u32) -> Config {
-        Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-    }
-}
+mod testing;

@@ -58,6 +58,12 @@ pub(crate) fn quoted(text: impl AsRef<std::ffi::OsStr>) -> String {
     format!("`{}{more}`", printable(&kept).replace('\n', "\\n"))
 }
 
+/// "a, b, c and 12 more".
+pub(crate) fn some_of(names: &[impl AsRef<str>], most: usize) -> String {
+    let shown = Vec::from_iter(names.iter().take(most).map(AsRef::as_ref)).join(", ");
+    if names.len() > most { format!("{shown} and {} more", names.len() - most) } else { shown }
+}
+
 /// Escapes what JSON leaves raw inside strings but a terminal would act on.
 pub(crate) fn escape_json(json: &str) -> String {
     let mut shown = String::with_capacity(json.len());

@@ -62,22 +62,23 @@ impl Destination {
         Self { replaces: false, ..self }
     }
 
-    pub(super) fn write(self, content: &str) -> Result<()> {
+    pub(super) fn write(self, content: impl AsRef<[u8]>) -> Result<()> {
+        let content = content.as_ref();
         let written = match self.target {
-            Target::Stream(mut stream) => stream.write_all(content.as_bytes()),
+            Target::Stream(mut stream) => stream.write_all(content),
             Target::InFolder(folder) => put(&folder, &self.path, content, self.replaces),
         };
         written.map_err(|cause| failed(&self.path, cause))
     }
 }
 
-fn put(folder: &OwnedFd, path: &Path, content: &str, replaces: bool) -> io::Result<()> {
+fn put(folder: &OwnedFd, path: &Path, content: &[u8], replaces: bool) -> io::Result<()> {
     let temporary = format!(".qharden-{:016x}", sys::random()?);
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let file = openat(folder, temporary.as_str(), flags, Mode::from_bits_truncate(0o666))?;
     let name = path.file_name().unwrap_or_default();
     let existing = fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW);
-    let moved = sys::fd::write_all(&file, content.as_bytes()).and_then(|()| match existing {
+    let moved = sys::fd::write_all(&file, content).and_then(|()| match existing {
         Ok(_) if !replaces => Err(nix::errno::Errno::EEXIST),
         _ => renameat(folder, temporary.as_str(), folder, name),
     });

@@ -3,8 +3,10 @@
 mod batch;
 mod destination;
 mod doctor;
+mod examples;
 mod interrupt;
 mod learn;
+mod manual;
 mod options;
 mod profile;
 mod program;
@@ -26,21 +28,37 @@ const EXIT_USAGE: u8 = 2;
 
 /// Runs untrusted code under namespaces, Landlock and seccomp, and says why it ended.
 #[derive(Debug, Parser)]
-#[command(name = "qharden", version)]
+#[command(name = "qharden", version, after_help = examples::ALL)]
 enum Command {
     /// Run a script or a command in a sandbox
+    #[command(after_help = examples::RUN)]
     Run(Box<run::Args>),
     /// Run many tasks, each in a fresh sandbox, and score them
+    #[command(after_help = examples::BATCH)]
     Batch(Box<batch::Args>),
     /// Put a profile to probes, and fail if it does not hold
+    #[command(after_help = examples::VERIFY)]
     Verify(Box<verify::Args>),
     /// Write a minimal profile from runs of code that you trust
+    #[command(after_help = examples::LEARN)]
     Learn(Box<learn::Args>),
     /// Say what this host offers, what is weaker here, and how to fix that
     Doctor(doctor::Args),
-    /// List, show and check profiles
+    /// List, show, check, compare and convert profiles
     #[command(subcommand)]
     Profile(profile::Command),
+    /// Print the script that completes qharden's commands in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions {
+        /// The shell that will load it
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages
+    #[command(after_help = examples::MAN)]
+    Man {
+        /// Where they go
+        folder: std::path::PathBuf,
+    },
 }
 
 /// The `qharden` program.
@@ -71,6 +89,8 @@ pub fn main() -> ExitCode {
         Command::Learn(args) => learn::main(args, &words),
         Command::Doctor(args) => doctor::main(args),
         Command::Profile(command) => profile::main(command),
+        Command::Completions { shell } => manual::completions(*shell),
+        Command::Man { folder } => manual::pages(folder),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         say(&error);

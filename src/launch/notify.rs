@@ -36,6 +36,8 @@ pub(super) struct Notified<'a> {
     /// At most one for each thread.
     parked: Vec<libc::seccomp_notif>,
     pub(super) sent_own_size_signal: bool,
+    /// The kernel gives out the lowest free number, so all those below were most likely open too.
+    pub(super) held_last_descriptor: bool,
 }
 
 impl<'a> Notified<'a> {
@@ -50,6 +52,7 @@ impl<'a> Notified<'a> {
             broker: Broker::new(plan, scratch),
             parked: Vec::new(),
             sent_own_size_signal: false,
+            held_last_descriptor: false,
         }
     }
 
@@ -156,7 +159,11 @@ impl<'a> Notified<'a> {
                 return Ok(Ok(given.map_or_else(|errno| Answer::Fail(errno as i32), Answer::Return)));
             }
             Response::NewThread => watch.new_thread()?,
-            Response::LastDescriptor => watch.sample(handles)?,
+            Response::LastDescriptor => {
+                let descriptor = format!("/proc/{}/fd/{}", call.thread, call.args[0] as u32);
+                self.held_last_descriptor |= std::fs::symlink_metadata(descriptor).is_ok();
+                watch.sample(handles)?
+            }
             Response::Oversize { length_index } => watch.over(Limit::FileSize, call.args[length_index]),
             Response::OwnSizeSignal => {
                 self.sent_own_size_signal = true;

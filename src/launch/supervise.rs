@@ -322,9 +322,14 @@ impl<'a> Supervisor<'a> {
             .watch
             .over(Limit::FileSize, planned.limits[Limit::FileSize] + 1)
             .filter(|_| hit_file_backstop);
+        // A program that closes its descriptors from the lowest up has few left when it comes to that one.
+        let unseen_descriptors = step
+            .watch
+            .over(Limit::OpenFiles, planned.limits[Limit::OpenFiles] + 1)
+            .filter(|_| step.notified.held_last_descriptor && matches!(ending, Ending::Exited(1..)));
         let breach = breach
             .or(step.watch.over(Limit::Output, self.output.written))
-            .or(unseen_file.map(|breach| Breach { certain: false, ..breach }));
+            .or(unseen_file.or(unseen_descriptors).map(|breach| Breach { certain: false, ..breach }));
         let mut denials = std::mem::take(&mut step.notified.denials);
         // With no listener, the kernel does the killing, and does not say for what.
         let is_unheard_kill =

@@ -3,7 +3,7 @@
 use super::paths::{self, View};
 use crate::error::{Error, ErrorKind, Result, describe};
 use crate::host::Host;
-use crate::policy::{Access, Grant};
+use crate::policy::{Access, Grant, Policy};
 use crate::profile::hazards::holds_a_home;
 use crate::text::quoted;
 use std::io::Read;
@@ -61,6 +61,23 @@ pub(super) fn grants(path: &Path, view: &View, host: &Host) -> Result<Vec<Grant>
         prefixes.push(path.to_owned());
     }
     Ok(prefixes.into_iter().map(|path| Grant { path, access: Access::Execute, if_present: false }).collect())
+}
+
+/// What a policy's interpreter adds to its grants. Where this host lacks it, that is taken to be its whole prefix.
+pub(crate) fn needed(policy: &Policy) -> Vec<Grant> {
+    let Some(named) = &policy.interpreter else {
+        return Vec::new();
+    };
+    let here = || {
+        let lenient =
+            Vec::from_iter(policy.grants.keys().map(|grant| Grant { if_present: true, ..grant.clone() }));
+        grants(&locate(named)?, &View::new(lenient.iter().map(|grant| (grant, None)))?, &Host::detect()?)
+    };
+    here().unwrap_or_else(|_| {
+        let prefix = named.parent().filter(|folder| folder.ends_with("bin")).and_then(Path::parent);
+        let path = Path::new("/usr/bin").join(prefix.unwrap_or(named));
+        vec![Grant { path, access: Access::Execute, if_present: true }]
+    })
 }
 
 /// The whole prefix, unless it doubles as a project, as after `python -m venv .`.

@@ -13,6 +13,7 @@ pub(crate) mod root;
 mod tracing;
 pub(crate) mod weaker;
 
+pub(crate) use interpreter::needed as interpreter_grants;
 pub(crate) use tracing::Tracing;
 
 use crate::error::{Context, Error, Lack, Result};
@@ -151,7 +152,7 @@ impl Plan {
                 arch: Arch::NATIVE,
                 policy: &policy.syscalls,
                 guards: &guards,
-                key,
+                key: Some(key),
                 has_listener,
                 traced,
             };

@@ -175,7 +175,7 @@ impl View {
 }
 
 /// An optional grant may end in `*`, because such paths often carry a version.
-fn expand(grant: &Grant) -> Vec<PathBuf> {
+pub(crate) fn expand(grant: &Grant) -> Vec<PathBuf> {
     let prefix = grant.path.file_name().and_then(|name| name.as_bytes().strip_suffix(b"*"));
     match (prefix.filter(|_| grant.if_present), grant.path.parent()) {
         (Some(prefix), Some(folder)) => {

@@ -50,16 +50,17 @@ impl Condition {
     }
 }
 
-/// What a rule does with the calls it matches. An earlier variant beats a later one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// What a rule does with the calls it matches. `kill` beats `deny`, which beats `allow`.
+/// `quiet` refuses nothing by itself: it marks a refusal as harmless.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Action {
     Kill,
-    #[serde(alias = "errno")]
     Deny,
     #[default]
     Allow,
-    /// Refuses nothing by itself: it marks a refusal as harmless.
     Quiet,
 }
 
@@ -88,7 +89,7 @@ impl Rule {
 }
 
 /// What happens to a refused call when no rule says otherwise.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Refusal {
     #[default]

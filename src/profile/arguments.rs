@@ -6,10 +6,11 @@ use crate::policy::syscalls::{Condition, Test};
 use crate::text::{quoted, suggest, suggest_or_list};
 use toml::Value;
 
-const OPERATORS: [&str; 9] = ["equals", "not", "mask", "min", "max", "only", "all", "none", "width"];
+pub(super) const OPERATORS: [&str; 9] =
+    ["equals", "not", "mask", "min", "max", "only", "all", "none", "width"];
 
 /// The conditions that `key = test` puts on one argument of `syscall`.
-pub(super) fn conditions(syscall: &str, key: &str, test: &Value) -> Result<Vec<Condition>, String> {
+pub(crate) fn conditions(syscall: &str, key: &str, test: &Value) -> Result<Vec<Condition>, String> {
     let shorthand;
     let operators = match test {
         Value::Table(operators) => operators,
@@ -125,7 +126,7 @@ fn values(argument: &Argument, value: &Value) -> Result<Vec<u64>, String> {
 }
 
 /// An integer, a constant, or several joined by `|`.
-fn number(argument: &Argument, value: &Value) -> Result<u64, String> {
+pub(crate) fn number(argument: &Argument, value: &Value) -> Result<u64, String> {
     let fit = |number: i128| {
         let bits = argument.width.bits();
         if (-(1 << (bits - 1))..1 << bits).contains(&number) {

@@ -1,6 +1,9 @@
-//! A profile as written, with source positions.
+//! A profile as written, with source positions. The comments on its fields are the schema's descriptions.
 
+use super::schema;
+use crate::policy::Access;
 use crate::policy::syscalls::{Action, Refusal};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use toml::{Spanned, Value};
@@ -8,85 +11,169 @@ use toml::{Spanned, Value};
 pub(super) type Text = Spanned<String>;
 pub(super) type Table = BTreeMap<Text, Spanned<Value>>;
 
-#[derive(Debug, Default, Deserialize)]
+/// All that a run of qharden may do. Anything that it does not name is refused.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Profile {
+    /// The format's version.
+    #[schemars(with = "i64", range(min = 1, max = 1))]
     pub(super) version: Option<Spanned<i64>>,
+    /// A built-in profile, a name in your config folder, or a path. Lists add to its, other values replace.
+    #[schemars(with = "String")]
     pub(super) extends: Option<Text>,
+    /// Shown by `profile list`.
+    #[schemars(with = "String")]
     pub(super) description: Option<String>,
     pub(super) run: Run,
+    #[schemars(with = "Compile")]
     pub(super) compile: Option<Spanned<Compile>>,
     pub(super) filesystem: Filesystem,
     pub(super) network: Network,
     pub(super) syscalls: Syscalls,
+    /// Ceilings for the whole run, not for each process.
+    #[schemars(schema_with = "schema::run_limits")]
     pub(super) limits: Table,
-    pub(super) verify: Verify,
+    /// Probes of `qharden verify` that this profile leaves open on purpose.
+    pub(super) verify: Accepted,
+    /// Findings of `qharden profile check` that may stay.
+    pub(super) check: Accepted,
 }
 
-#[derive(Debug, Default, Deserialize)]
+/// How a script is started.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a [run] table")]
 pub(super) struct Run {
+    /// A path, or a name in /usr/local/bin, /usr/bin or /bin.
+    #[schemars(with = "String")]
     pub(super) interpreter: Option<Text>,
+    /// Words, among which {interpreter}, {script} and {stem} are replaced.
+    #[schemars(with = "Vec<String>")]
     pub(super) command: Option<Vec<Text>>,
+    /// Variables. Nothing else of the caller's environment gets in.
+    #[schemars(with = "BTreeMap<String, String>")]
     pub(super) env: BTreeMap<Text, String>,
+    /// How many processors the program is told of.
+    #[schemars(with = "i64", range(min = 1, max = 1024))]
     pub(super) cpu_count: Option<Spanned<i64>>,
+    /// Demands `hardened` or `confined`.
+    #[schemars(with = "String", extend("examples" = ["hardened", "confined"]))]
     pub(super) posture: Option<Text>,
+    /// Promises without which the profile may still run.
+    #[schemars(with = "Vec<String>")]
     pub(super) waive: Vec<Text>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+/// A step that builds the script first, in the same sandbox.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a [compile] table")]
 pub(super) struct Compile {
+    /// As `run.command`. Empty removes the step.
+    #[schemars(with = "Vec<String>")]
     pub(super) command: Option<Vec<Text>>,
+    /// The compiler's own ceilings.
+    #[schemars(schema_with = "schema::limits")]
     pub(super) limits: Table,
 }
 
-#[derive(Debug, Default, Deserialize)]
+/// Anything not named is neither visible nor usable.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a [filesystem] table")]
 pub(super) struct Filesystem {
+    /// Files to read and folders to list.
+    #[schemars(with = "Vec<String>")]
     pub(super) read: Vec<Text>,
+    /// Also to create, change and delete in.
+    #[schemars(with = "Vec<String>")]
     pub(super) write: Vec<Text>,
+    /// To read, run programs and load libraries from.
+    #[schemars(with = "Vec<String>")]
     pub(super) execute: Vec<Text>,
+    /// As `read`, but a missing path is skipped, and a final `*` matches any ending.
+    #[schemars(with = "Vec<String>")]
     pub(super) read_if_present: Vec<Text>,
+    /// The same for `execute`.
+    #[schemars(with = "Vec<String>")]
     pub(super) execute_if_present: Vec<Text>,
-    pub(super) execute_scratch: Option<bool>,
+    /// Whether files in the scratch folder can be run.
+    #[schemars(with = "bool")]
+    pub(super) execute_scratch: Option<Spanned<bool>>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+impl Filesystem {
+    /// Each with what it grants, and whether a missing path is skipped.
+    pub(super) fn lists(&self) -> [(&[Text], Access, bool); 5] {
+        [
+            (&self.read, Access::Read, false),
+            (&self.write, Access::Write, false),
+            (&self.execute, Access::Execute, false),
+            (&self.read_if_present, Access::Read, true),
+            (&self.execute_if_present, Access::Execute, true),
+        ]
+    }
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a [network] table")]
 pub(super) struct Network {
+    /// Empty: this version lets nothing out.
+    #[schemars(with = "Vec<String>", length(max = 0))]
     pub(super) allow: Vec<Text>,
-    pub(super) loopback: Option<bool>,
+    /// Whether the run has a loopback interface of its own.
+    #[schemars(with = "bool")]
+    pub(super) loopback: Option<Spanned<bool>>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+/// Anything not allowed is refused.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a [syscalls] table")]
 pub(super) struct Syscalls {
+    #[schemars(with = "Refusal")]
     pub(super) default: Option<Refusal>,
+    /// The errno of a refusal.
+    #[schemars(schema_with = "schema::errno")]
     pub(super) errno: Option<Spanned<Value>>,
+    /// Syscalls and @groups.
+    #[schemars(with = "Vec<schema::Name>")]
     pub(super) allow: Vec<Text>,
+    /// Beats any allow, inherited or later.
+    #[schemars(with = "Vec<schema::Name>")]
     pub(super) deny: Vec<Text>,
+    /// A refusal of one of these is harmless, and is not reported.
+    #[schemars(with = "Vec<schema::Name>")]
     pub(super) quiet: Vec<Text>,
     pub(super) rule: Vec<Rule>,
 }
 
-#[derive(Debug, Deserialize)]
+/// What happens to one syscall with certain arguments.
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a [[syscalls.rule]] table")]
 pub(super) struct Rule {
+    #[schemars(with = "schema::Name")]
     pub(super) name: Text,
+    /// Tests, all of which must hold.
     #[serde(default)]
+    #[schemars(schema_with = "schema::arguments")]
     pub(super) args: Table,
     #[serde(default)]
     pub(super) action: Action,
+    /// For `deny` and `quiet`.
+    #[serde(default)]
+    #[schemars(schema_with = "schema::errno")]
     pub(super) errno: Option<Spanned<Value>>,
+    /// Keep what the `allow` lists give this syscall. Otherwise a rule that allows replaces it.
     #[serde(default)]
     pub(super) widen: bool,
+    /// Why the rule is there.
+    #[serde(default)]
+    #[schemars(with = "String")]
     pub(super) reason: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [verify] table")]
-pub(super) struct Verify {
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table with `accept`")]
+pub(super) struct Accepted {
+    /// Ids, each with the reason.
+    #[schemars(with = "BTreeMap<String, String>")]
     pub(super) accept: BTreeMap<Text, String>,
 }
 

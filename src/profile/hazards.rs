@@ -43,6 +43,9 @@ const REASONS: [(&str, &str); 16] = [
     ),
 ];
 
+const UNUSUAL: &str = "few programs need it, so its kernel code is little tested";
+const RARE: &str = "each rare family and protocol is kernel code that few have tested";
+
 /// By number, from 3. Unix sockets and those of the loopback are no hazard.
 const FAMILIES: &str = "ax25 ipx appletalk netrom bridge atmpvc x25 - rose decnet netbeui security key netlink packet ash \
     econet atmsvc rds sna irda pppox wanpipe llc ib mpls can tipc bluetooth iucv rxrpc isdn phonet ieee802154 caif alg nfc \
@@ -78,6 +81,13 @@ pub(crate) struct Hazard {
     pub(crate) why: &'static str,
 }
 
+impl Hazard {
+    /// Whether it has a reason of its own, beyond being rare.
+    pub(crate) fn is_singular(&self) -> bool {
+        ![UNUSUAL, RARE].contains(&self.why)
+    }
+}
+
 pub(crate) static HAZARDS: LazyLock<Vec<Hazard>> =
     LazyLock::new(|| whole_calls().chain(by_arguments()).chain(sockets()).collect());
 
@@ -99,7 +109,7 @@ fn whole_calls() -> impl Iterator<Item = Hazard> {
             syscall,
             cases: vec![Vec::new()],
             what: format!("Calls {syscall}"),
-            why: reason.map_or("few programs need it, so its kernel code is little tested", |(_, why)| why),
+            why: reason.map_or(UNUSUAL, |(_, why)| why),
         }
     })
 }
@@ -172,7 +182,6 @@ fn by_arguments() -> [Hazard; 5] {
 
 fn sockets() -> impl Iterator<Item = Hazard> {
     use libc::*;
-    const RARE: &str = "each rare family and protocol is kernel code that few have tested";
     let families =
         (3..).zip(FAMILIES.split_whitespace()).filter(|(_, name)| *name != "-").map(|(family, name)| {
             let why = match name {

@@ -1,13 +1,15 @@
 //! Profiles: finding, parsing and resolving them, and writing them back.
 
-mod arguments;
+pub(crate) mod arguments;
 pub(crate) mod builtin;
 mod file;
 pub(crate) mod hazards;
+pub(crate) mod outline;
 mod resolve;
 pub(crate) mod rules;
+pub(crate) mod schema;
 pub(crate) mod show;
-mod source;
+pub(crate) mod source;
 #[cfg(test)]
 mod tests;
 
@@ -24,11 +26,6 @@ pub(crate) fn user_profiles() -> Vec<String> {
 /// The file behind `reference`, or `None` for a built-in profile.
 pub(crate) fn file_of(reference: &Path) -> Option<std::path::PathBuf> {
     Source::find(reference, Path::new("")).ok()?.file
-}
-
-/// Whether `reference` names a profile that can be read, right or wrong.
-pub(crate) fn exists(reference: &Path) -> bool {
-    Source::find(reference, Path::new("")).is_ok()
 }
 
 impl Policy {

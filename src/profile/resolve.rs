@@ -5,7 +5,7 @@ use super::rules::RuleSet;
 use super::source::Source;
 use crate::error::Result;
 use crate::policy::limits::{Limit, Limits, parse_cpus};
-use crate::policy::{Access, Grant, Policy, Posture};
+use crate::policy::{Grant, Policy, Posture};
 use crate::text::{quoted, suggest_or_list};
 use std::path::{Path, PathBuf};
 use toml::Value;
@@ -16,9 +16,13 @@ const MOST_GRANTS: usize = 1000;
 const PLACEHOLDERS: [&str; 3] = ["{interpreter}", "{script}", "{stem}"];
 
 pub(super) fn resolve(leaf: Source) -> Result<Policy> {
-    let mut policy = Policy::empty(leaf.name.clone());
+    fold(&chain(leaf)?)
+}
+
+pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
+    let mut policy = Policy::empty(chain[0].0.name.clone());
     let mut rules = RuleSet::default();
-    for (source, profile) in chain(leaf)?.iter().rev() {
+    for (source, profile) in chain.iter().rev() {
         policy.description = profile.description.clone().or(policy.description);
         add_run(&mut policy, source, profile)?;
         add_filesystem(&mut policy, source, &profile.filesystem)?;
@@ -30,6 +34,9 @@ pub(super) fn resolve(leaf: Source) -> Result<Policy> {
         }
         add_limits(&mut policy.limits, source, &limits)?;
         rules.add(source, &profile.syscalls)?;
+        if let Some((id, _)) = profile.check.accept.iter().find(|(_, reason)| reason.trim().is_empty()) {
+            return Err(source.error(id, "say why this finding may stay"));
+        }
         for (probe, reason) in &profile.verify.accept {
             if reason.trim().is_empty() {
                 return Err(source.error(probe, "say why this probe may stay open"));
@@ -42,7 +49,7 @@ pub(super) fn resolve(leaf: Source) -> Result<Policy> {
 }
 
 /// The profile and its ancestors, leaf first.
-fn chain(leaf: Source) -> Result<Vec<(Source, Profile)>> {
+pub(super) fn chain(leaf: Source) -> Result<Vec<(Source, Profile)>> {
     let mut chain: Vec<(Source, Profile)> = Vec::new();
     let mut next = Some(leaf);
     while let Some(source) = next.take() {
@@ -142,14 +149,9 @@ fn command(policy: &Policy, source: &Source, words: &[Text]) -> Result<Vec<Strin
 }
 
 fn add_filesystem(policy: &mut Policy, source: &Source, table: &file::Filesystem) -> Result<()> {
-    policy.execute_scratch = table.execute_scratch.unwrap_or(policy.execute_scratch);
-    for (entries, access, if_present) in [
-        (&table.read, Access::Read, false),
-        (&table.write, Access::Write, false),
-        (&table.execute, Access::Execute, false),
-        (&table.read_if_present, Access::Read, true),
-        (&table.execute_if_present, Access::Execute, true),
-    ] {
+    policy.execute_scratch =
+        table.execute_scratch.as_ref().map_or(policy.execute_scratch, |set| *set.get_ref());
+    for (entries, access, if_present) in table.lists() {
         for (count, entry) in entries.iter().enumerate() {
             if policy.grants.len().max(count) >= MOST_GRANTS {
                 let message = format!("more than {MOST_GRANTS} paths; grant their folder instead");
@@ -163,7 +165,7 @@ fn add_filesystem(policy: &mut Policy, source: &Source, table: &file::Filesystem
 }
 
 fn add_network(policy: &mut Policy, source: &Source, table: &file::Network) -> Result<()> {
-    policy.loopback = table.loopback.unwrap_or(policy.loopback);
+    policy.loopback = table.loopback.as_ref().map_or(policy.loopback, |set| *set.get_ref());
     match table.allow.first() {
         Some(host) => Err(source.error(host, "this version cannot let traffic out; leave `allow` empty")),
         None => Ok(()),
@@ -197,7 +199,7 @@ fn expand_home(source: &Source, entry: &Text) -> Result<PathBuf> {
 }
 
 /// An absolute path: `~` is the caller's home, and a relative one starts at the profile's folder.
-fn host_path(source: &Source, entry: &Text) -> Result<PathBuf> {
+pub(super) fn host_path(source: &Source, entry: &Text) -> Result<PathBuf> {
     if entry.get_ref().is_empty() || entry.get_ref().contains('\0') {
         return Err(source.error(entry, "a path is not empty and holds no NUL"));
     }

@@ -45,32 +45,58 @@ pub(super) struct RuleSet {
     listed: BTreeMap<&'static str, Vec<Rule>>,
 }
 
+/// How a rule joins those before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Joining {
+    /// An entry of an `allow` list.
+    Listed,
+    /// It drops what the lists have allowed so far.
+    Narrowing,
+    Adding,
+}
+
+/// Every rule that a table stands for, in the order in which they count, and the entry that it comes from.
+pub(super) fn each_rule(
+    source: &Source,
+    table: &file::Syscalls,
+    mut visit: impl FnMut(&file::Text, NamedRule, Joining),
+) -> Result<()> {
+    let lists = [(&table.allow, Action::Allow), (&table.deny, Action::Deny), (&table.quiet, Action::Quiet)];
+    for (entries, action) in lists {
+        let joining = if action == Action::Allow { Joining::Listed } else { Joining::Adding };
+        for entry in entries {
+            for (name, rule) in expand(entry.get_ref()).map_err(|cause| source.error(entry, cause))? {
+                visit(entry, (name, Rule { action, ..rule }), joining);
+            }
+        }
+    }
+    for written in &table.rule {
+        let narrows = written.action == Action::Allow && !written.widen;
+        visit(
+            &written.name,
+            resolve_rule(source, written)?,
+            if narrows { Joining::Narrowing } else { Joining::Adding },
+        );
+    }
+    Ok(())
+}
+
 impl RuleSet {
     pub(super) fn add(&mut self, source: &Source, table: &file::Syscalls) -> Result<()> {
         self.policy.default = table.default.unwrap_or(self.policy.default);
         if let Some(errno) = &table.errno {
             self.policy.errno = resolve_errno(source, errno)?;
         }
-        let lists =
-            [(&table.allow, Action::Allow), (&table.deny, Action::Deny), (&table.quiet, Action::Quiet)];
-        for (entries, action) in lists {
-            let into = if action == Action::Allow { &mut self.listed } else { &mut self.policy.rules };
-            for entry in entries {
-                let rules = expand(entry.get_ref()).map_err(|cause| source.error(entry, cause))?;
-                for (name, rule) in rules {
-                    // Most syscalls have one rule, and spare room here is paid for in page faults at every start.
-                    into.entry(name).or_insert_with(|| Vec::with_capacity(1)).push(Rule { action, ..rule });
-                }
-            }
+        each_rule(source, table, |_, rule, joining| self.join(rule, joining))
+    }
+
+    pub(super) fn join(&mut self, (name, rule): NamedRule, joining: Joining) {
+        if joining == Joining::Narrowing {
+            self.listed.remove(name);
         }
-        for written in &table.rule {
-            let (name, rule) = resolve_rule(source, written)?;
-            if rule.action == Action::Allow && !written.widen {
-                self.listed.remove(name);
-            }
-            self.policy.rules.entry(name).or_default().push(rule);
-        }
-        Ok(())
+        let into = if joining == Joining::Listed { &mut self.listed } else { &mut self.policy.rules };
+        // Most syscalls have one rule, and spare room here is paid for in page faults at every start.
+        into.entry(name).or_insert_with(|| Vec::with_capacity(1)).push(rule);
     }
 
     pub(super) fn finish(mut self) -> Syscalls {
@@ -108,7 +134,7 @@ fn expand(entry: &str) -> Result<Vec<NamedRule>, String> {
     Ok(group.rules.clone())
 }
 
-fn syscall_name(name: &str) -> Result<&'static str, String> {
+pub(crate) fn syscall_name(name: &str) -> Result<&'static str, String> {
     tables::known_name(name).ok_or_else(|| {
         let hint = suggest(name, tables::all_names(), "names are the kernel's, as in syscalls(2)");
         format!("unknown syscall {}{hint}", quoted(name))
@@ -144,8 +170,12 @@ pub(crate) fn errno_name(errno: i32) -> String {
     format!("{:?}", Errno::from_raw(errno))
 }
 
+pub(crate) fn known_errnos() -> impl Iterator<Item = i32> {
+    (1..256).filter(|code| Errno::from_raw(*code) != Errno::UnknownErrno)
+}
+
 fn resolve_errno(source: &Source, written: &Spanned<Value>) -> Result<i32> {
-    let known = || (1..256).filter(|code| Errno::from_raw(*code) != Errno::UnknownErrno);
+    let known = known_errnos;
     let found = match written.get_ref() {
         Value::Integer(number) => known().find(|code| i64::from(*code) == *number),
         Value::String(name) if name.eq_ignore_ascii_case("ENOTSUP") => Some(libc::ENOTSUP),

@@ -2,6 +2,7 @@
 
 use super::builtin;
 use crate::error::{Error, Result, describe};
+use crate::place::{Place, line_and_column};
 use crate::text::{quoted, suggest_or_list};
 use serde::de::DeserializeOwned;
 use std::borrow::Cow;
@@ -14,14 +15,14 @@ use toml::Spanned;
 const LARGEST_FILE: u64 = 1 << 20;
 
 #[derive(Clone, Debug)]
-pub(super) struct Source {
+pub(crate) struct Source {
     /// The profile's name in reports.
-    pub(super) name: String,
+    pub(crate) name: String,
     /// How messages refer to it.
-    pub(super) label: String,
+    pub(crate) label: String,
     /// The file with every link resolved, unless the text is built in or was passed as a string.
-    pub(super) file: Option<PathBuf>,
-    pub(super) text: Cow<'static, str>,
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) text: Cow<'static, str>,
 }
 
 /// The folder of the user's named profiles.
@@ -40,14 +41,49 @@ pub(super) fn user_profiles() -> Vec<String> {
     names
 }
 
+/// The format of a text that is plainly no TOML.
+pub(crate) fn appearance(text: &str) -> Option<&'static str> {
+    let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let first = lines.find(|line| !line.is_empty() && !line.starts_with('#'))?;
+    let after_word = first.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_' || c == '-');
+    Some(match first {
+        "[Unit]" | "[Service]" => "a systemd unit",
+        _ if first == "["
+            || first == "[]"
+            || ["{", "[{", "[[["].iter().any(|start| first.starts_with(start)) =>
+        {
+            "JSON"
+        }
+        _ if first.starts_with("---") || first.starts_with("- ") || after_word.starts_with(':') => "YAML",
+        _ if first.starts_with('<') => "XML",
+        _ if first.starts_with("POLICY ") => "a Kafel policy",
+        _ => return None,
+    })
+}
+
+/// serde speaks of fields and variants; a file's author thinks of keys and values.
+pub(crate) fn reword_serde(message: &str) -> String {
+    for (prefix, noun) in [("unknown field `", "key"), ("unknown variant `", "value")] {
+        let parts = message.strip_prefix(prefix).and_then(|rest| rest.rsplit_once("`, expected"));
+        if let Some((typed, expected)) = parts {
+            let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+            return format!("unknown {noun} {}{}", quoted(typed), suggest_or_list(typed, &known));
+        }
+    }
+    let message: String = message.trim().chars().take(300).collect();
+    message.replace("missing field", "missing key").replace("duplicate field", "repeated key")
+}
+
 impl Source {
-    pub(super) fn embedded(name: &str, text: impl Into<Cow<'static, str>>) -> Self {
+    pub(crate) fn embedded(name: &str, text: impl Into<Cow<'static, str>>) -> Self {
         Self { name: name.to_owned(), label: name.to_owned(), file: None, text: text.into() }
     }
 
     /// Finds a built-in name, a name in the config folder, or a path relative to `folder`.
-    pub(super) fn find(reference: &Path, folder: &Path) -> Result<Self, String> {
-        let is_name = |text: &&str| !text.contains('/') && !text.to_lowercase().ends_with(".toml");
+    pub(crate) fn find(reference: &Path, folder: &Path) -> Result<Self, String> {
+        let is_name = |text: &&str| {
+            !text.contains('/') && ![".toml", ".json"].iter().any(|end| text.to_lowercase().ends_with(end))
+        };
         let Some(name) = reference.to_str().filter(is_name) else {
             return Self::read(&folder.join(reference));
         };
@@ -70,7 +106,7 @@ impl Source {
         Err(format!("no profile is named {}{hint}", quoted(name)))
     }
 
-    fn read(path: &Path) -> Result<Self, String> {
+    pub(crate) fn read(path: &Path) -> Result<Self, String> {
         let fail = |cause: &dyn Display| format!("cannot read the profile {}: {cause}", quoted(path));
         let mut bytes = Vec::new();
         std::fs::File::open(path)
@@ -79,8 +115,12 @@ impl Source {
         if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
             return Err(fail(&"it is UTF-16; save it as UTF-8"));
         }
+        if bytes.contains(&0) {
+            return Err(fail(&"it appears to be binary, such as compiled BPF, which cannot be read back"));
+        }
         if bytes.len() as u64 > LARGEST_FILE {
-            return Err(fail(&"it is larger than 1MiB"));
+            let kind = appearance(&String::from_utf8_lossy(&bytes)).unwrap_or("text");
+            return Err(fail(&format!("it is larger than 1MiB, and looks like {kind}")));
         }
         let text = String::from_utf8(bytes).map_err(|cause| {
             let valid = &cause.as_bytes()[..cause.utf8_error().valid_up_to()];
@@ -105,32 +145,31 @@ impl Source {
             .map_err(|cause| self.error_at(cause.span().unwrap_or(0..0), self.reword(cause.message())))
     }
 
-    /// serde speaks of fields and variants; a profile's author thinks of keys and values.
     fn reword(&self, message: &str) -> String {
-        for (prefix, noun) in [("unknown field `", "key"), ("unknown variant `", "value")] {
-            let parts = message.strip_prefix(prefix).and_then(|rest| rest.rsplit_once("`, expected"));
-            if let Some((typed, expected)) = parts {
-                let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
-                return format!("unknown {noun} {}{}", quoted(typed), suggest_or_list(typed, &known));
-            }
+        if let Some(kind) = appearance(&self.text) {
+            return format!(
+                "this looks like {kind}; a profile is TOML, and `qharden profile import` converts the JSON of Docker, \
+                 Podman and Firecracker"
+            );
         }
-        if self.text.trim_start().starts_with('{') {
-            return "this looks like JSON; a profile is TOML".to_owned();
+        if message.trim() == "duplicate key" {
+            return "duplicate key; TOML takes a key or a table once, so add to the one above".to_owned();
         }
-        let message: String = message.trim().chars().take(300).collect();
-        message.replace("a sequence", "a list, as in [\"…\"]").replace("missing field", "missing key")
+        reword_serde(message).replace("a sequence", "a list, as in [\"…\"]")
     }
 
     /// "file:line:column" of a byte range.
     pub(super) fn place(&self, span: Range<usize>) -> String {
-        let before = self.text.get(..span.start).unwrap_or("");
-        let line = before.bytes().filter(|byte| *byte == b'\n').count() + 1;
-        let column = before.rsplit('\n').next().unwrap_or("").chars().count() + 1;
+        let (line, column) = line_and_column(&self.text, span.start);
         format!("{}:{line}:{column}", self.label)
     }
 
+    pub(crate) fn start(&self) -> Place {
+        Place::start_of(&self.label, &self.text)
+    }
+
     pub(super) fn error_at(&self, span: Range<usize>, message: impl Display) -> Error {
-        Error::input(format!("{}: {message}", self.place(span)))
+        Error::at(self.start().at(span), message)
     }
 
     pub(super) fn error<T>(&self, item: &Spanned<T>, message: impl Display) -> Error {

@@ -5,7 +5,7 @@ use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP
 use seccompiler::sock_filter;
 
 /// The action that `program` returns for `call`, and how many instructions it took.
-pub(super) fn run(program: &[sock_filter], call: &Call) -> (u32, usize) {
+pub(crate) fn run(program: &[sock_filter], call: &Call) -> (u32, usize) {
     let mut words = vec![call.number, call.audit_arch, 0, 0];
     words.extend(call.args.iter().flat_map(|arg| [*arg as u32, (*arg >> 32) as u32]));
     let (mut accumulator, mut next, mut steps) = (0, 0, 0);

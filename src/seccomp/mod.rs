@@ -4,8 +4,9 @@ mod assemble;
 mod compare;
 pub(crate) mod confined;
 pub(crate) mod guards;
-#[cfg(test)]
-mod interpret;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod interpret;
+pub(crate) mod listing;
 #[cfg(test)]
 mod tests;
 
@@ -29,7 +30,7 @@ pub(crate) struct Filter<'a> {
     pub(crate) arch: Arch,
     pub(crate) policy: &'a Syscalls,
     pub(crate) guards: &'a [Guard],
-    pub(crate) key: LauncherKey,
+    pub(crate) key: Option<LauncherKey>,
     /// Without one, the guards must be [`guards::unheard`].
     pub(crate) has_listener: bool,
     /// Says which allowed calls stop for a tracer. With one, the supervisor hears of quiet refusals too.
@@ -109,9 +110,9 @@ impl Filter<'_> {
             };
             entry = all_of(asm, &rule.conditions, target, entry)?;
         }
-        if LAUNCHER_CALLS.contains(&name) {
+        if let Some(key) = self.key.filter(|_| LAUNCHER_CALLS.contains(&name)) {
             let allow = asm.ret(SECCOMP_RET_ALLOW);
-            entry = all_of(asm, &self.key.conditions(), allow, entry)?;
+            entry = all_of(asm, &key.conditions(), allow, entry)?;
         }
         Ok(entry)
     }
@@ -135,6 +136,11 @@ impl Filter<'_> {
         let quiet = self.policy.rules_of(name).iter().filter(|rule| rule.action == Action::Quiet);
         first_match(asm, quiet.map(|rule| (rule.conditions.as_slice(), action(Some(rule)))), action(None))
     }
+}
+
+/// A policy's rules and nothing else, for a launcher that is not qharden.
+pub(crate) fn standalone(policy: &Syscalls, arch: Arch) -> Result<Vec<sock_filter>> {
+    Filter { arch, policy, guards: &[], key: None, has_listener: false, traced: None }.compile_guarding(true)
 }
 
 /// A filter that lets no call execute unless it carries the launcher's key. Installed before the

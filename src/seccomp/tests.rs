@@ -2,55 +2,13 @@
 
 use super::*;
 use crate::policy::Policy;
-use crate::policy::signatures::Width;
-use crate::policy::syscalls::{Call, Refusal, Test};
+use crate::policy::syscalls::Call;
+use crate::testing::{policy, value};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
 const KEY: LauncherKey = LauncherKey([0x1234_5678_9abc_def0, 0x0fed_cba9_8765_4321]);
-
-/// Few enough that rules and calls often meet, and on each side of every word boundary.
-fn value() -> impl Strategy<Value = u64> {
-    let half = || select(vec![0u64, 1, 2, 3, 0xffff, 0x1_0000, 0x7fff_ffff, 0x8000_0000, 0xffff_ffff]);
-    prop_oneof![4 => half(), 4 => (half(), half()).prop_map(|(high, low)| high << 32 | low), 1 => any::<u64>()]
-}
-
-fn condition() -> impl Strategy<Value = Condition> {
-    let width = select(vec![Width::Bits16, Width::Bits32, Width::Bits64]);
-    let mask = prop_oneof![Just(u64::MAX), value()];
-    let values = prop_oneof![30 => vec(value(), 1..4), 1 => vec(value(), 60..90)];
-    (0u8..6, width, 0..3, mask, values).prop_map(|(index, width, kind, mask, values)| {
-        let (mask, first) = (mask & width.mask(), values[0] & width.mask());
-        let values = values.iter().map(|value| value & mask).collect();
-        let test = match kind {
-            0 if width != Width::Bits16 => Test::Range { min: first.min(mask), max: first.max(mask) },
-            1 => Test::NoneOf { mask, values },
-            _ => Test::OneOf { mask, values },
-        };
-        Condition { index, width, test }
-    })
-}
-
-fn rule() -> impl Strategy<Value = Rule> {
-    let action = select(vec![Action::Allow, Action::Allow, Action::Deny, Action::Kill, Action::Quiet]);
-    (action, vec(condition(), 0..3), proptest::option::of(1..40))
-        .prop_map(|(action, conditions, errno)| Rule { action, conditions, errno, ..Rule::default() })
-}
-
-fn policy() -> impl Strategy<Value = Syscalls> {
-    let names: Vec<&str> = crate::policy::tables::all_names().collect();
-    let name = || prop_oneof![9 => select(names.clone()), 1 => select(vec!["clone3", "execve"])];
-    let default = select(vec![Refusal::Errno, Refusal::Kill]);
-    (default, 1..40, vec(name(), 0..200), vec((name(), vec(rule(), 1..6)), 0..8)).prop_map(
-        |(default, errno, allowed, with_rules)| {
-            let allowed = allowed.into_iter().map(|name| (name, vec![Rule::default()]));
-            let mut policy = Syscalls { default, errno, rules: allowed.chain(with_rules).collect() };
-            policy.rules.values_mut().for_each(|rules| rules.sort_by_key(|rule| rule.action));
-            policy
-        },
-    )
-}
 
 /// Written apart from the compiler's own mapping, so that a slip there shows.
 fn expected(filter: &Filter, call: &Call) -> u32 {
@@ -91,7 +49,7 @@ proptest! {
     #[test]
     fn random_policies_compile_to_what_they_mean(policy in policy(), arguments in arguments(), arch in select(&Arch::ALL[..])) {
         let guards = guards::for_step(&Default::default(), true);
-        assert_agreement(&Filter { arch, policy: &policy, guards: &guards, key: KEY, traced: None, has_listener: true }, &arguments);
+        assert_agreement(&Filter { arch, policy: &policy, guards: &guards, key: Some(KEY), traced: None, has_listener: true }, &arguments);
     }
 }
 
@@ -102,7 +60,7 @@ proptest! {
         for name in crate::profile::builtin::names() {
             let policy = Policy::load(name).unwrap();
             let guards = guards::for_step(&policy.limits, true);
-            assert_agreement(&Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key: KEY, traced: None, has_listener: true }, &arguments);
+            assert_agreement(&Filter { arch: Arch::NATIVE, policy: &policy.syscalls, guards: &guards, key: Some(KEY), traced: None, has_listener: true }, &arguments);
         }
     }
 }
@@ -110,9 +68,10 @@ proptest! {
 #[test]
 fn the_key_opens_only_the_launchers_calls_and_only_whole() {
     let (arch, policy) = (Arch::NATIVE, Syscalls::default());
-    let program = Filter { arch, policy: &policy, guards: &[], key: KEY, traced: None, has_listener: true }
-        .compile()
-        .unwrap();
+    let program =
+        Filter { arch, policy: &policy, guards: &[], key: Some(KEY), traced: None, has_listener: true }
+            .compile()
+            .unwrap();
     let [low, high] = KEY.0;
     for (number, name) in arch.syscalls() {
         let is_allowed = |low, high| {
@@ -127,10 +86,16 @@ fn the_key_opens_only_the_launchers_calls_and_only_whole() {
 #[test]
 fn a_plain_allow_takes_a_dozen_instructions() {
     let (arch, policy) = (Arch::NATIVE, Policy::load("python").unwrap());
-    let program =
-        Filter { arch, policy: &policy.syscalls, guards: &[], key: KEY, traced: None, has_listener: true }
-            .compile()
-            .unwrap();
+    let program = Filter {
+        arch,
+        policy: &policy.syscalls,
+        guards: &[],
+        key: Some(KEY),
+        traced: None,
+        has_listener: true,
+    }
+    .compile()
+    .unwrap();
     for (number, name) in arch.syscalls() {
         let call = Call { audit_arch: arch.audit_id(), number, args: [0; 6] };
         if policy.syscalls.rules_of(name).iter().any(|rule| rule.is_plain(Action::Allow)) {
@@ -148,7 +113,7 @@ fn a_policy_too_large_for_the_kernel_is_refused() {
         arch: Arch::NATIVE,
         policy: &policy.syscalls,
         guards: &[],
-        key: KEY,
+        key: Some(KEY),
         traced: None,
         has_listener: true,
     }

@@ -141,6 +141,11 @@ fn open_files(f: &Fixture) {
         let code = format!("held = []\ntry:\n    for _ in range(200): held.append({open})\n{linger}");
         assert!(under(f, "", &code).stopped_by("open_files") <= 66);
     }
+    // Too quick for a sample, and the descriptor past the ceiling is touched when few are left.
+    let brief = "try:\n    while True: os.dup(0)\nexcept OSError:\n    for n in range(3, 66): os.close(n)\n    os._exit(1)";
+    under(f, "", brief).stopped_by("open_files");
+    under(f, "", "try: os.close(64)\nfinally: os._exit(1)").is(1, "failed");
+    under(f, "", "os.dup2(0, 64); os.close(64)").is(0, "ok");
 }
 
 fn file_size(f: &Fixture) {

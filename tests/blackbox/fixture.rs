@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub const PYTHON: &str = "/usr/bin/python3";
 /// Who the ordinary user is when root runs the tests.
-const ORDINARY_ID: u32 = 54321;
+pub const ORDINARY_ID: u32 = 54321;
 /// A fork while a program is being copied would make its exec fail with ETXTBSY.
 static COPYING: RwLock<()> = RwLock::new(());
 

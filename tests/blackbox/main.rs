@@ -7,6 +7,7 @@ mod ceilings;
 mod cgroups;
 mod command_line;
 mod confined;
+mod convert;
 mod corpus;
 mod explain;
 mod files;
@@ -18,6 +19,7 @@ mod learn;
 mod library;
 mod lifetime;
 mod profiles;
+mod review;
 mod streams;
 mod syscalls;
 mod verify;
@@ -62,6 +64,7 @@ fn main() -> std::process::ExitCode {
         cgroups::CASES,
         command_line::CASES,
         confined::CASES,
+        convert::CASES,
         corpus::CASES,
         explain::CASES,
         files::CASES,
@@ -72,6 +75,7 @@ fn main() -> std::process::ExitCode {
         library::CASES,
         lifetime::CASES,
         profiles::CASES,
+        review::CASES,
         streams::CASES,
         syscalls::CASES,
         verify::CASES,

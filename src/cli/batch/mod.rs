@@ -156,7 +156,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     for (heading, text) in tally.summary.lines().iter().filter(|_| !args.quiet) {
         print_to_stderr(&format!("{heading:<26} {}\n", printable(text).replace('\n', " ")));
     }
-    html.zip(tally.page).map(|(file, page)| file.write(&page.render(&tally.summary))).transpose()?;
+    html.zip(tally.page).map(|(file, page)| file.write(page.render(&tally.summary))).transpose()?;
     let mut json = serde_json::json!(tally.summary);
     json["schema"] = SCHEMA.into();
     summary.map(|file| file.write(&(escape_json(&json.to_string()) + "\n"))).transpose()?;

@@ -1,0 +1,158 @@
+//! `qharden profile check`.
+
+use super::{ForeignOptions, one_line, place_json, print_json};
+use crate::cli::{EXIT_NEGATIVE, EXIT_USAGE, print, print_to_stderr};
+use crate::error::{Error, Result};
+use crate::place::Place;
+use crate::profile::source::Source;
+use crate::review::Subject;
+use crate::review::lint::{self, Finding, Level};
+use crate::text::toml_string;
+use serde_json::{Value, json};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, clap::Args)]
+pub(in crate::cli) struct Args {
+    /// Built-in profiles, names in your config folder, or files, which may be another tool's
+    #[arg(required = true, value_name = "PROFILE")]
+    profiles: Vec<PathBuf>,
+    /// How to print the findings
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    /// Let a finding stay, as an entry under [check.accept] does
+    #[arg(long, value_name = "ID=REASON", value_parser = acceptance)]
+    accept: Vec<(String, String)>,
+    #[command(flatten)]
+    foreign: ForeignOptions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+fn acceptance(text: &str) -> Result<(String, String), &'static str> {
+    let parts = text.split_once('=').filter(|(_, reason)| !reason.trim().is_empty());
+    parts
+        .map(|(id, reason)| (id.trim().to_owned(), reason.to_owned()))
+        .ok_or("say why it may stay, after a `=`")
+}
+
+struct Checked<'a> {
+    reference: &'a Path,
+    is_readable: bool,
+    is_foreign: bool,
+    findings: Result<Vec<Finding>>,
+}
+
+pub(super) fn main(args: &Args) -> Result<u8> {
+    let all = Vec::from_iter(args.profiles.iter().map(|reference| Checked::new(reference, args)));
+    if args.json || args.format == Format::Json {
+        print_json(&json!({ "schema": 1, "profiles": Vec::from_iter(all.iter().map(Checked::json)) }))?;
+    } else {
+        all.iter().try_for_each(Checked::print)?;
+    }
+    Ok(all.iter().map(Checked::exit_code).max().unwrap_or(0))
+}
+
+impl<'a> Checked<'a> {
+    fn new(reference: &'a Path, args: &Args) -> Self {
+        let source = Source::find(reference, Path::new("")).map_err(Error::input);
+        let is_readable = source.is_ok();
+        let subjects = source.and_then(|source| Subject::all_in(source, &args.foreign.setting()));
+        let is_foreign = matches!(subjects.as_deref(), Ok([Subject::Foreign(_), ..]));
+        let findings = subjects.and_then(|subjects| {
+            subjects.iter().map(|subject| lint::findings(subject, &args.accept)).collect()
+        });
+        let findings = findings.map(|lists: Vec<Vec<Finding>>| lists.into_iter().flatten().collect());
+        Self { reference, is_readable, is_foreign, findings }
+    }
+
+    fn standing(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().flatten().filter(|finding| finding.accepted.is_none())
+    }
+
+    fn warnings(&self) -> usize {
+        self.standing().filter(|finding| finding.level == Level::Warning).count()
+    }
+
+    fn exit_code(&self) -> u8 {
+        match self.findings {
+            Ok(_) if self.warnings() == 0 => 0,
+            _ if self.is_readable => EXIT_NEGATIVE,
+            _ => EXIT_USAGE,
+        }
+    }
+
+    fn json(&self) -> Value {
+        let findings = match &self.findings {
+            Err(error) => {
+                vec![json!({ "id": "invalid", "level": "error", "message": cause(error), "place": place_json(error.place.as_deref()) })]
+            }
+            Ok(findings) => Vec::from_iter(findings.iter().map(|Finding { id, level, message, place, why, fix, accepted }| {
+                let place = place_json(place.as_ref());
+                json!({ "id": id, "level": level, "message": message, "place": place, "why": why, "fix": fix, "accepted": accepted })
+            })),
+        };
+        json!({ "profile": self.reference.to_string_lossy(), "ok": self.exit_code() == 0, "findings": findings })
+    }
+
+    fn print(&self) -> Result<()> {
+        let name = one_line(self.reference.display());
+        if let Err(error) = &self.findings {
+            print_to_stderr(&diagnostic(
+                &format!("error: {}", cause(error)),
+                &name,
+                error.place.as_deref(),
+                &[],
+            ));
+            return Ok(());
+        }
+        for Finding { id, level, message, place, why, fix, .. } in self.standing() {
+            let mut remarks = vec![format!("why: {why}"), format!("fix: {fix}")];
+            remarks.extend((*level == Level::Warning).then(|| match self.is_foreign {
+                true => format!("to accept it: --accept '{id}=the reason'"),
+                false => format!("to accept it: {} = \"the reason\" under [check.accept]", toml_string(id)),
+            }));
+            let level = if *level == Level::Warning { "warning" } else { "note" };
+            print_to_stderr(&diagnostic(
+                &format!("{level}[{id}]: {message}"),
+                &name,
+                place.as_ref(),
+                &remarks,
+            ));
+        }
+        print(&match self.warnings() {
+            0 => format!("{name}: ok\n"),
+            1 => format!("{name}: 1 warning\n"),
+            count => format!("{name}: {count} warnings\n"),
+        })
+    }
+}
+
+/// The message without its place.
+fn cause(error: &Error) -> String {
+    let (message, place) = (error.to_string(), error.place.as_ref().map(|place| format!("{place}: ")));
+    message.strip_prefix(&place.unwrap_or_default()).unwrap_or(&message).to_owned()
+}
+
+fn diagnostic(title: &str, name: &str, place: Option<&Place>, remarks: &[String]) -> String {
+    let number = place.map(|place| place.line_and_column().0.to_string()).unwrap_or_default();
+    let margin = " ".repeat(number.len().max(1));
+    let mut lines =
+        vec![title.to_owned(), format!("{margin}--> {}", place.map_or(name.to_owned(), Place::to_string))];
+    if let Some([before, marked, after]) = place.map(Place::excerpt) {
+        let marks = " ".repeat(before.chars().count()) + &"^".repeat(marked.chars().count().max(1));
+        lines.extend([
+            format!("{margin} |"),
+            format!("{number} | {before}{marked}{after}"),
+            format!("{margin} | {marks}"),
+        ]);
+    }
+    lines.extend(remarks.iter().map(|remark| format!("{margin} = {remark}")));
+    String::from_iter(lines.iter().map(|line| one_line(line) + "\n")) + "\n"
+}

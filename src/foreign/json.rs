@@ -1,0 +1,71 @@
+//! JSON that is read piece by piece, so that each piece keeps its place.
+
+use crate::error::{Error, Result};
+use crate::place::Place;
+use crate::profile::source::{Source, reword_serde};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+/// The formats nest six deep.
+const DEEPEST: usize = 32;
+
+pub(super) struct File<'a> {
+    text: &'a str,
+    pub(super) start: Place,
+}
+
+impl<'a> File<'a> {
+    pub(super) fn new(source: &'a Source) -> Self {
+        Self { text: &source.text, start: source.start() }
+    }
+
+    pub(super) fn top<T: Deserialize<'a>>(&self) -> Result<T> {
+        let (mut depth, mut is_in_string, mut is_escaped) = (0usize, false, false);
+        for (offset, byte) in self.text.bytes().enumerate() {
+            match byte {
+                _ if is_escaped => is_escaped = false,
+                b'\\' => is_escaped = true,
+                b'"' => is_in_string = !is_in_string,
+                b'[' | b'{' if !is_in_string && depth == DEEPEST => {
+                    let message = format!("this JSON nests more than {DEEPEST} deep, which no policy does");
+                    return Err(Error::at(self.start.at(offset..offset + 1), message));
+                }
+                b'[' | b'{' if !is_in_string => depth += 1,
+                b']' | b'}' if !is_in_string => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+        }
+        self.parse_text(self.text.trim_start_matches('\u{feff}'))
+    }
+
+    pub(super) fn parse<T: Deserialize<'a>>(&self, piece: &'a RawValue) -> Result<T> {
+        self.parse_text(piece.get())
+    }
+
+    pub(super) fn place(&self, piece: &RawValue) -> Place {
+        let start = self.offset(piece.get());
+        self.start.at(start..start + piece.get().len())
+    }
+
+    fn offset(&self, piece: &str) -> usize {
+        piece.as_ptr().addr() - self.text.as_ptr().addr()
+    }
+
+    fn parse_text<T: Deserialize<'a>>(&self, piece: &'a str) -> Result<T> {
+        serde_json::from_str(piece).map_err(|cause| {
+            let lines: usize =
+                piece.split_inclusive('\n').take(cause.line().saturating_sub(1)).map(str::len).sum();
+            let guess = self.offset(piece) + lines + cause.column().saturating_sub(1);
+            let offset = (0..=guess).rfind(|offset| self.text.is_char_boundary(*offset)).unwrap_or(0);
+            let message = cause.to_string();
+            let message = match message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message) {
+                _ if cause.is_eof() => {
+                    "this JSON ends too early; the file appears to be truncated".to_owned()
+                }
+                message if cause.is_syntax() => format!("this looks like JSON, but is not valid: {message}"),
+                message => reword_serde(message),
+            };
+            Error::at(self.start.at(offset..offset), message)
+        })
+    }
+}

@@ -1,0 +1,218 @@
+//! Other tools' seccomp policies: reading them, and converting in both directions.
+
+pub(crate) mod export;
+mod firecracker;
+pub(crate) mod import;
+mod json;
+mod oci;
+mod systemd;
+mod terms;
+#[cfg(test)]
+mod tests;
+
+use crate::error::{Error, Result};
+use crate::meaning::calls::{Answer, Answers, Rules};
+use crate::meaning::sets::Sets;
+use crate::place::Place;
+use crate::policy::signatures::Width;
+use crate::policy::syscalls::{Condition, Test};
+use crate::policy::tables::{self, Arch};
+use crate::profile::source::{Source, appearance};
+use crate::text::{quoted, suggest_or_list};
+use serde_json::value::RawValue;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Docker's default has a tenth of this. A rule counts once for each syscall that it names.
+const MOST_ENTRIES: usize = 10_000;
+
+/// What a file's meaning depends on, besides this host's architecture and kernel.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Setting {
+    pub(crate) capabilities: Vec<String>,
+    pub(crate) thread: Option<String>,
+}
+
+/// One rule for one syscall.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub(crate) answer: Answer,
+    /// At the width that the file compares, which need not be the kernel's.
+    pub(crate) conditions: Vec<Condition>,
+    pub(crate) place: Place,
+    comment: Option<String>,
+}
+
+/// One filter of a foreign file.
+#[derive(Clone, Debug)]
+pub(crate) struct Foreign {
+    pub(crate) start: Place,
+    pub(crate) thread: Option<String>,
+    pub(crate) default: Answer,
+    entries: BTreeMap<&'static str, Vec<Entry>>,
+    count: usize,
+    unnamed: BTreeSet<String>,
+    /// What the file says beyond the rules that apply here.
+    notes: Vec<String>,
+}
+
+impl Foreign {
+    fn new(start: Place, default: Answer) -> Self {
+        let unknown = (default >= Answer::Open).then(|| "every call that qharden has no name for".to_owned());
+        let (entries, notes) = Default::default();
+        Self {
+            start,
+            thread: None,
+            default,
+            entries,
+            count: 0,
+            unnamed: unknown.into_iter().collect(),
+            notes,
+        }
+    }
+
+    /// Every filter of a file, or that of the thread which the setting names. The format is told by the content.
+    pub(crate) fn read(source: &Source, setting: &Setting) -> Result<Vec<Self>> {
+        let kind = appearance(&source.text);
+        if kind != Some("JSON") {
+            let is_toml = || source.text.parse::<toml::Table>().is_ok_and(|table| !table.is_empty());
+            let kind = kind.or_else(|| is_toml().then_some("TOML, as a profile of qharden's is"));
+            let kind = kind.map_or("is empty, or plain text".to_owned(), |kind| format!("looks like {kind}"));
+            return Err(Error::at(source.start(), format!("this {kind}; {KNOWN}")));
+        }
+        let file = json::File::new(source);
+        let top: BTreeMap<String, &RawValue> = file.top()?;
+        let inner = |raw, key: &str| file.parse::<BTreeMap<String, &RawValue>>(raw).ok()?.remove(key);
+        let is_filter = |raw| inner(raw, "filter").is_some();
+        let filters = if top.contains_key("defaultAction") || top.contains_key("syscalls") {
+            vec![oci::read(&file, file.top()?, setting)?]
+        } else if let Some(seccomp) = top.get("linux").and_then(|linux| inner(linux, "seccomp")) {
+            vec![oci::read(&file, file.parse(seccomp)?, setting)?]
+        } else if top.values().any(|raw| is_filter(raw)) {
+            firecracker::read(&file)?
+        } else {
+            let keys = crate::text::some_of(&Vec::from_iter(top.keys().map(quoted)), 5);
+            return Err(Error::at(
+                source.start(),
+                format!("this is JSON of another kind, with the keys [{keys}]; {KNOWN}"),
+            ));
+        };
+        let threads = Vec::from_iter(filters.iter().filter_map(|filter| filter.thread.as_deref()));
+        match setting.thread.as_deref().filter(|_| !threads.is_empty()) {
+            Some(name) if !threads.contains(&name) => Err(Error::input(format!(
+                "{} has no thread {}{}",
+                quoted(&source.label),
+                quoted(name),
+                suggest_or_list(name, &threads)
+            ))),
+            Some(_) => Ok(filters.into_iter().filter(|filter| filter.thread == setting.thread).collect()),
+            None => Ok(filters),
+        }
+    }
+
+    pub(crate) fn entries_of(&self, syscall: &str) -> &[Entry] {
+        self.entries.get(syscall).map_or(&[], Vec::as_slice)
+    }
+
+    /// The rule that beats all others of its syscall: the first without conditions.
+    pub(crate) fn overriding(&self, syscall: &str) -> Option<&Entry> {
+        self.entries_of(syscall).iter().find(|entry| entry.conditions.is_empty())
+    }
+
+    pub(crate) fn in_force(&self, syscall: &str) -> &[Entry] {
+        self.overriding(syscall).map_or(self.entries_of(syscall), std::slice::from_ref)
+    }
+
+    fn add(&mut self, name: &str, entry: Entry) -> Result<()> {
+        self.count += 1;
+        if self.count > MOST_ENTRIES {
+            return Err(Error::at(
+                entry.place,
+                format!("more than {MOST_ENTRIES} rules, which no filter has room for"),
+            ));
+        }
+        // The runtimes know a name only as the kernel spells it.
+        match tables::known_name(name).filter(|known| *known == name && Arch::NATIVE.number(name).is_some()) {
+            _ if entry.answer == self.default => {}
+            Some(syscall) => self.entries.entry(syscall).or_default().push(entry),
+            None if entry.answer >= Answer::Open => self.unnamed.extend([quoted(name).replace(' ', "\\x20")]),
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+const KNOWN: &str = "qharden reads the seccomp JSON of OCI runtimes, Docker, Podman and Firecracker";
+
+impl Rules for Foreign {
+    fn answers<'a>(&self, sets: &'a Sets, syscall: &str) -> Answers<'a> {
+        let mut answers = Answers::new(sets);
+        if let Some(entry) = self.overriding(syscall) {
+            answers.give(!sets.none(), entry.answer);
+            return answers;
+        }
+        let mut matched = BTreeMap::new();
+        for entry in self.entries_of(syscall) {
+            let calls = matched.entry(entry.answer).or_insert(sets.none());
+            *calls = *calls | sets.all_of(&entry.conditions);
+        }
+        let union = |is_wanted: fn(Answer) -> bool| {
+            let wanted = matched.iter().filter(|(answer, _)| is_wanted(**answer));
+            wanted.fold(sets.none(), |all, (_, calls)| all | *calls)
+        };
+        // Which of two rules with conditions wins depends on how libseccomp happens to order its tree.
+        answers.give(
+            union(|answer| answer >= Answer::Open) & union(|answer| answer < Answer::Open),
+            Answer::Open,
+        );
+        matched.into_iter().for_each(|(answer, calls)| answers.give(calls, answer));
+        answers.give(!sets.none(), self.default);
+        answers
+    }
+
+    fn unnamed(&self) -> BTreeSet<String> {
+        self.unnamed.clone()
+    }
+}
+
+/// The comparisons that both formats have.
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Comparison {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+    MaskedEq(u64),
+}
+
+impl Comparison {
+    fn condition(self, index: u8, width: Width, value: u64) -> Result<Condition, String> {
+        let (mask, value) = (width.mask(), value & width.mask());
+        let never = Test::OneOf { mask, values: Vec::new() };
+        let test = match self {
+            Comparison::Eq => Test::OneOf { mask, values: vec![value] },
+            Comparison::Ne => Test::NoneOf { mask, values: vec![value] },
+            Comparison::Lt => value.checked_sub(1).map_or(never, |max| Test::Range { min: 0, max }),
+            Comparison::Le => Test::Range { min: 0, max: value },
+            Comparison::Gt if value == mask => never,
+            Comparison::Gt => Test::Range { min: value + 1, max: mask },
+            Comparison::Ge => Test::Range { min: value, max: mask },
+            Comparison::MaskedEq(bits) => Test::OneOf { mask: bits & mask, values: vec![value & bits] },
+        };
+        match index {
+            0..6 => Ok(Condition { index, width, test }),
+            _ => Err(format!("a syscall has the arguments 0 to 5, not {index}")),
+        }
+    }
+}
+
+/// The result of a conversion.
+pub(crate) struct Converted {
+    pub(crate) content: Vec<u8>,
+    /// What it allows and its source does not.
+    pub(crate) looser: Vec<String>,
+    /// What else is not carried over.
+    pub(crate) notes: Vec<String>,
+}

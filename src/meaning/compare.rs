@@ -1,0 +1,182 @@
+//! How two sets of syscall rules differ, exactly.
+
+use super::calls::{Answer, Answers, Rules, Witness, plainly, reachable, witness};
+use super::sets::{Set, Sets};
+use crate::error::Result;
+use crate::policy::tables::Arch;
+use crate::text::some_of;
+use std::collections::BTreeMap;
+
+/// Something that one side allows and the other does not.
+#[derive(Clone, Debug, serde::Serialize)]
+pub(crate) struct Gain {
+    pub(crate) area: &'static str,
+    /// Completes "It allows".
+    pub(crate) what: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) call: Option<Witness>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) danger: Option<&'static str>,
+}
+
+impl Gain {
+    pub(crate) fn new(area: &'static str, what: String) -> Self {
+        Self { area, what, call: None, danger: None }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Difference {
+    /// What only the new side allows.
+    pub(crate) looser: Vec<Gain>,
+    /// What only the old side allows.
+    pub(crate) tighter: Vec<Gain>,
+    /// Changes that allow neither more nor less. Each completes "It".
+    pub(crate) other: Vec<String>,
+}
+
+pub(crate) fn syscalls(old: &dyn Rules, new: &dyn Rules) -> Result<Difference> {
+    Sets::with(|sets| {
+        let mut difference = Difference::default();
+        let mut answered_otherwise: BTreeMap<(Answer, Answer), Vec<&str>> = BTreeMap::new();
+        for (_, syscall) in Arch::NATIVE.syscalls() {
+            let (before, after) = (old.answers(sets, syscall), new.answers(sets, syscall));
+            if before.parts == after.parts {
+                continue;
+            }
+            difference.looser.extend(gain(sets, syscall, &before, &after));
+            difference.tighter.extend(gain(sets, syscall, &after, &before));
+            let now = refusals(syscall, &after);
+            for (was, calls) in refusals(syscall, &before) {
+                for (is, _) in now.iter().filter(|(is, same)| *is != was && !(calls & *same).is_empty()) {
+                    answered_otherwise.entry((was, *is)).or_default().push(syscall);
+                }
+            }
+        }
+        let unnamed = |one: &dyn Rules, other: &dyn Rules| {
+            let (mut kinds, others) = (one.unnamed(), other.unnamed());
+            kinds.retain(|kind| !others.contains(kind));
+            let (kinds, names): (Vec<_>, Vec<_>) = kinds.into_iter().partition(|kind| kind.contains(' '));
+            let names = (!names.is_empty())
+                .then(|| format!("calls that this architecture lacks: {}", some_of(&names, 6)));
+            kinds.into_iter().chain(names).map(|what| Gain::new("syscalls", what))
+        };
+        difference.looser.extend(unnamed(new, old));
+        difference.tighter.extend(unnamed(old, new));
+        difference.other.extend(
+            answered_otherwise.iter().map(|((was, is), names)| {
+                format!("refuses with {is} in place of {was}: {}", some_of(names, 6))
+            }),
+        );
+        difference
+    })
+}
+
+fn refusals<'a>(syscall: &str, answers: &Answers<'a>) -> Vec<(Answer, Set<'a>)> {
+    let refusing = answers.parts.iter().filter(|(answer, _)| **answer < Answer::Open);
+    refusing.map(|(answer, calls)| (*answer, plainly(syscall, *calls))).collect()
+}
+
+/// Registers that get through `after`, for a call that no registers get through `before`.
+fn gain<'a>(
+    sets: &'a Sets,
+    syscall: &'static str,
+    before: &Answers<'a>,
+    after: &Answers<'a>,
+) -> Option<Gain> {
+    let surely = after.with(Answer::Allow) - reachable(syscall, before.with(Answer::Allow));
+    let perhaps = after.with(Answer::Open) - reachable(syscall, before.perhaps_allowed());
+    let (calls, doubt) =
+        if surely.is_empty() { (perhaps, ", if its runtime chooses to") } else { (surely, "") };
+    let call = witness(sets, syscall, calls)?;
+    Some(Gain {
+        area: "syscalls",
+        what: format!("{}{doubt}", call.text),
+        danger: call.danger,
+        call: Some(call),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::signatures::Width;
+    use crate::policy::syscalls::{Action, Call, Condition, Rule, Syscalls, Test, Verdict};
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    const NAMES: [&str; 2] = ["socket", "kill"];
+
+    /// Tests read the low three bits, or the whole argument against a small number. So these values stand for all.
+    fn all_arguments() -> impl Iterator<Item = [u64; 6]> {
+        (0..16).flat_map(|first| (0..16).map(move |second| [first, second, 0, 0, 0, 0]))
+    }
+
+    fn small_policy() -> impl Strategy<Value = Syscalls> {
+        let mask = prop_oneof![Just(0xffff_ffff), 0..8u64];
+        let condition =
+            (0..2u8, 0..3, mask, vec(0..8u64, 1..3)).prop_map(|(index, kind, mask, mut values)| {
+                let (min, max) = (values[0], values.get(1).map_or(0xffff_ffff, |max| values[0].max(*max)));
+                values.iter_mut().for_each(|value| *value &= mask);
+                let test = match kind {
+                    0 => Test::Range { min, max },
+                    1 => Test::NoneOf { mask, values },
+                    _ => Test::OneOf { mask, values },
+                };
+                Condition { index, width: Width::Bits32, test }
+            });
+        let action = select(vec![
+            Action::Allow,
+            Action::Allow,
+            Action::Allow,
+            Action::Deny,
+            Action::Kill,
+            Action::Quiet,
+        ]);
+        let rule = (action, vec(condition, 0..3)).prop_map(|(action, conditions)| Rule {
+            action,
+            conditions,
+            ..Rule::default()
+        });
+        vec(vec(rule, 0..4), 2).prop_map(|mut lists| {
+            lists.iter_mut().for_each(crate::profile::rules::canonicalize);
+            Syscalls { rules: NAMES.into_iter().zip(lists).collect(), ..Syscalls::default() }
+        })
+    }
+
+    fn allows(policy: &Syscalls, syscall: &str, args: [u64; 6]) -> bool {
+        policy.decide(Arch::NATIVE, &Call::native(syscall, args).unwrap()) == Verdict::Allow
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(400))]
+        #[test]
+        fn the_difference_is_that_of_brute_force_and_every_witness_is_real(old in small_policy(), new in small_policy()) {
+            let difference = syscalls(&old, &new).unwrap();
+            for (gains, one, other) in [(difference.looser, &new, &old), (difference.tighter, &old, &new)] {
+                let is_gained = |syscall, args| allows(one, syscall, args) && !allows(other, syscall, args);
+                let expected = NAMES.into_iter().filter(|name| all_arguments().any(|args| is_gained(*name, args)));
+                let calls = Vec::from_iter(gains.into_iter().map(|gain| gain.call.unwrap()));
+                prop_assert_eq!(Vec::from_iter(calls.iter().map(|call| call.syscall)).len(), expected.clone().count());
+                for call in calls {
+                    prop_assert!(is_gained(call.syscall, call.args), "{:?}", call);
+                    prop_assert!(expected.clone().any(|name| name == call.syscall));
+                }
+            }
+        }
+
+        #[test]
+        fn the_sets_answer_as_the_evaluator_does(policy in crate::testing::policy(), args in proptest::array::uniform6(crate::testing::value())) {
+            let agrees = Sets::with(|sets| {
+                let point = sets.of_cube(&crate::meaning::sets::Cube { masks: [u64::MAX; 6], values: args });
+                let with_arguments = policy.rules.iter().filter(|(_, rules)| rules.len() > 1 || !rules[0].conditions.is_empty());
+                with_arguments.filter_map(|(name, _)| Some((*name, Call::native(name, args)?))).all(|(name, call)| {
+                    !(policy.answers(sets, name).with(policy.decide(Arch::NATIVE, &call).into()) & point).is_empty()
+                })
+            });
+            prop_assume!(agrees.is_ok());
+            prop_assert!(agrees.unwrap());
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! What a policy allows, as sets that can be compared exactly.
+
+pub(crate) mod calls;
+pub(crate) mod compare;
+pub(crate) mod paths;
+pub(crate) mod sets;

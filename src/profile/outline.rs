@@ -1,0 +1,88 @@
+//! Every entry of a profile and its ancestors, with its place. A [`Policy`] keeps only what they come to.
+
+use super::resolve::{chain, fold, host_path};
+use super::rules::{self, Joining, RuleSet};
+use super::source::Source;
+use crate::error::Result;
+use crate::place::Place;
+use crate::policy::syscalls::{Rule, Syscalls};
+use crate::policy::{Grant, Policy};
+
+/// One rule for one syscall. The members of a group share the place where it is named.
+pub(crate) struct Clause {
+    pub(crate) syscall: &'static str,
+    pub(crate) rule: Rule,
+    pub(crate) place: Place,
+    /// 0 in the first ancestor.
+    pub(crate) generation: usize,
+    pub(crate) is_built_in: bool,
+    pub(crate) joining: Joining,
+}
+
+pub(crate) struct Acceptance {
+    pub(crate) id: String,
+    pub(crate) reason: String,
+    /// Of an entry under `[check.accept]` of the profile itself, which ought to match something.
+    pub(crate) place: Option<Place>,
+}
+
+pub(crate) struct Outline {
+    pub(crate) policy: Policy,
+    pub(crate) clauses: Vec<Clause>,
+    pub(crate) grants: Vec<(Grant, Place)>,
+    pub(crate) execute_scratch: Option<Place>,
+    pub(crate) loopback: Option<Place>,
+    pub(crate) accepted: Vec<Acceptance>,
+}
+
+impl Outline {
+    pub(crate) fn of(leaf: Source) -> Result<Self> {
+        let chain = chain(leaf)?;
+        let (clauses, grants, execute_scratch, loopback, accepted) = Default::default();
+        let mut outline =
+            Self { policy: fold(&chain)?, clauses, grants, execute_scratch, loopback, accepted };
+        for (generation, (source, profile)) in chain.iter().rev().enumerate() {
+            let (start, is_leaf) = (source.start(), generation + 1 == chain.len());
+            let is_built_in = source.file.is_none() && !is_leaf;
+            rules::each_rule(source, &profile.syscalls, |entry, (syscall, rule), joining| {
+                let place = start.at(entry.span());
+                outline.clauses.push(Clause { syscall, rule, place, generation, is_built_in, joining });
+            })?;
+            for (entries, access, if_present) in profile.filesystem.lists() {
+                for entry in entries {
+                    let grant = Grant { path: host_path(source, entry)?, access, if_present };
+                    outline.grants.push((grant, start.at(entry.span())));
+                }
+            }
+            let place = |key: &Option<toml::Spanned<bool>>| key.as_ref().map(|value| start.at(value.span()));
+            outline.execute_scratch = place(&profile.filesystem.execute_scratch).or(outline.execute_scratch);
+            outline.loopback = place(&profile.network.loopback).or(outline.loopback);
+            for (table, is_own) in [(&profile.verify, false), (&profile.check, is_leaf)] {
+                outline.accepted.extend(table.accept.iter().map(|(id, reason)| Acceptance {
+                    id: id.get_ref().clone(),
+                    reason: reason.clone(),
+                    place: is_own.then(|| start.at(id.span())),
+                }));
+            }
+        }
+        Ok(outline)
+    }
+
+    /// The clauses of one syscall, without the list entries that a later rule has narrowed away.
+    pub(crate) fn in_force(&self, syscall: &str) -> impl Iterator<Item = &Clause> {
+        let own = Vec::from_iter(self.clauses.iter().filter(|clause| clause.syscall == syscall));
+        let narrowed = own.iter().rposition(|clause| clause.joining == Joining::Narrowing).unwrap_or(0);
+        let own = own.into_iter().enumerate();
+        own.filter(move |(at, clause)| *at >= narrowed || clause.joining != Joining::Listed)
+            .map(|(_, clause)| clause)
+    }
+
+    /// What the policy's rules would be with only these clauses.
+    pub(crate) fn with_only<'a>(&self, clauses: impl IntoIterator<Item = &'a Clause>) -> Syscalls {
+        let mut set = RuleSet::default();
+        clauses
+            .into_iter()
+            .for_each(|clause| set.join((clause.syscall, clause.rule.clone()), clause.joining));
+        Syscalls { rules: set.finish().rules, ..*self.policy.syscalls }
+    }
+}

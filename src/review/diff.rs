@@ -1,0 +1,176 @@
+//! How two policies differ in what they allow.
+
+use super::Subject;
+use crate::error::Result;
+use crate::meaning::compare::{self, Difference, Gain};
+use crate::meaning::paths::Reach;
+use crate::policy::limits::{Limit, Limits};
+use crate::policy::{Access, Policy, Posture};
+use crate::text::quoted;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+pub(crate) struct Diff {
+    pub(crate) difference: Difference,
+    /// A foreign file holds nothing else.
+    pub(crate) is_of_syscalls_alone: bool,
+}
+
+impl Diff {
+    pub(crate) fn new(old: &Subject, new: &Subject) -> Result<Self> {
+        let mut difference = compare::syscalls(old.rules(), new.rules())?;
+        let policies = old.outline().zip(new.outline()).map(|(old, new)| (&old.policy, &new.policy));
+        if let Some((old, new)) = policies {
+            let (before, after) = (Reach::of(old), Reach::of(new));
+            difference.looser.extend(paths(&before, &after).into_iter().chain(settings(old, new)));
+            difference.tighter.extend(paths(&after, &before).into_iter().chain(settings(new, old)));
+            difference.other.extend(other_changes(old, new));
+        }
+        // What a reviewer must not miss comes first.
+        difference.looser.sort_by_key(|gain| (gain.danger.is_none(), gain.area == "syscalls"));
+        Ok(Self { difference, is_of_syscalls_alone: policies.is_none() })
+    }
+
+    pub(crate) fn verdict(&self) -> &'static str {
+        match (self.difference.looser.is_empty(), self.difference.tighter.is_empty()) {
+            (true, true) => "equal",
+            (true, false) => "tighter",
+            (false, true) => "looser",
+            (false, false) => "both",
+        }
+    }
+}
+
+/// Each place where `new` gains a right, but not again for what lies inside such a place.
+fn paths(old: &Reach, new: &Reach) -> Vec<Gain> {
+    let gained = |point: PathBuf| {
+        let rights = &new.rights(&point) - &old.rights(&point);
+        (point, rights)
+    };
+    let points: BTreeMap<PathBuf, BTreeSet<Access>> = old.points().chain(new.points()).map(gained).collect();
+    let gain = |(point, rights): (&PathBuf, &BTreeSet<Access>)| {
+        let around = point.ancestors().skip(1).find_map(|folder| points.get(folder));
+        let verbs = Vec::from_iter(rights.iter().map(|right| match right {
+            Access::Read => "reading",
+            Access::Write => "writing",
+            Access::Execute => "executing",
+        }));
+        let is_news = !rights.is_subset(around.unwrap_or(&BTreeSet::new()));
+        is_news.then(|| Gain::new("paths", format!("{} {}", verbs.join(" and "), quoted(point))))
+    };
+    points.iter().filter_map(gain).collect()
+}
+
+fn settings(old: &Policy, new: &Policy) -> Vec<Gain> {
+    let mut gains = Vec::new();
+    let mut gain = |area, what: String| gains.push(Gain::new(area, what));
+    if new.execute_scratch && !old.execute_scratch {
+        gain("paths", "executing files in the scratch folder".to_owned());
+    }
+    if new.loopback && !old.loopback {
+        gain("network", "connections on the run's own loopback".to_owned());
+    }
+    for (key, value) in new.env.iter().filter(|(key, value)| old.env.get(*key) != Some(value)) {
+        gain("environment", format!("reading {} from the variable {}", quoted(value), quoted(key)));
+    }
+    let mut raised = |table: &str, before: &Limits, after: &Limits| {
+        for limit in Limit::ALL.into_iter().filter(|limit| after[*limit] > before[*limit]) {
+            let [less, more] = [before, after].map(|limits| limit.unit().exact(limits[limit]));
+            gain("limits", format!("{table}{} of {more}, not {less}", limit.key()));
+        }
+    };
+    raised("", &old.limits, &new.limits);
+    match (&old.compile, &new.compile) {
+        (Some(before), Some(after)) => raised("the compiler's ", &before.limits, &after.limits),
+        (None, Some(_)) => gain("limits", "a compile step, with ceilings of its own".to_owned()),
+        (_, None) => {}
+    }
+    if let Some(less) = old.milli_cpus.filter(|less| new.milli_cpus.is_none_or(|more| more > *less)) {
+        let spelled = |share: u32| (f64::from(share) / 1000.0).to_string();
+        gain(
+            "limits",
+            format!(
+                "cpus of {}, not {}",
+                new.milli_cpus.map_or("any number".to_owned(), spelled),
+                spelled(less)
+            ),
+        );
+    }
+    match (old.posture, new.posture) {
+        (Some(Posture::Hardened), None) => {
+            gain("posture", "the weaker posture `confined`, on some hosts".to_owned())
+        }
+        (Some(Posture::Hardened) | None, Some(Posture::Confined)) => {
+            gain("posture", "the weaker posture `confined`, on every host".to_owned())
+        }
+        _ => {}
+    }
+    for promise in new.waived.difference(&old.waived) {
+        gain("posture", format!("running without the promise `{}`", promise.name()));
+    }
+    gains
+}
+
+fn other_changes(old: &Policy, new: &Policy) -> Vec<String> {
+    let mut changes = Vec::new();
+    let command = |policy: &Policy| {
+        let interpreter = policy.interpreter.clone().unwrap_or_default();
+        let words = if policy.command.is_empty() {
+            "{interpreter} {script}".to_owned()
+        } else {
+            policy.command.join(" ")
+        };
+        quoted(words.replace("{interpreter}", &interpreter.to_string_lossy()))
+    };
+    if (&old.interpreter, &old.command) != (&new.interpreter, &new.command) {
+        changes.push(format!("starts a script with {}, not {}", command(new), command(old)));
+    }
+    if let Some(compile) =
+        new.compile.as_ref().filter(|new| old.compile.as_ref().is_none_or(|old| old.command != new.command))
+    {
+        changes.push(format!("compiles with {}", quoted(compile.command.join(" "))));
+    }
+    if old.cpu_count != new.cpu_count {
+        changes.push(format!("tells the program of {} processors, not {}", new.cpu_count, old.cpu_count));
+    }
+    let accepted = new.accepted_probes.iter().filter(|(probe, _)| !old.accepted_probes.contains_key(*probe));
+    changes.extend(
+        accepted.map(|(probe, reason)| {
+            format!("accepts the probe {} as open: {}", quoted(probe), quoted(reason))
+        }),
+    );
+    changes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::Grant;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    fn reach() -> impl Strategy<Value = Reach> {
+        let path = select(vec!["a", "a/b", "a/b/a", "a/bb", "a/b*", "a/*", "b"]);
+        let grant =
+            (path, select(vec![Access::Read, Access::Write, Access::Execute])).prop_map(|(path, access)| {
+                Grant { path: format!("/no-such-folder/{path}").into(), access, if_present: true }
+            });
+        vec(grant, 0..5).prop_map(|grants| Reach::new(&grants)).no_shrink()
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+        #[test]
+        fn a_gain_of_paths_is_found_exactly_where_brute_force_finds_one(old in reach(), new in reach()) {
+            let mut everywhere = vec![PathBuf::from("/no-such-folder")];
+            for _ in 0..4 {
+                everywhere = everywhere.iter().flat_map(|path| ["a", "b", "bb", "bz", "z", ""].map(|name| path.join(name))).collect();
+            }
+            let gains = |path: &PathBuf| !new.rights(path).is_subset(&old.rights(path));
+            let found = paths(&old, &new);
+            prop_assert_eq!(everywhere.iter().any(gains), !found.is_empty());
+            prop_assert!(found.iter().all(|gain| gains(&gain.what.split('`').nth(1).unwrap().into())), "{:?}", found);
+        }
+    }
+}

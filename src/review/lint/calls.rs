@@ -1,0 +1,226 @@
+//! Findings about what the syscall rules come to.
+
+use super::{Finding, Subject};
+use crate::meaning::calls::{Answer, plainly, reachable, witness};
+use crate::meaning::sets::{Set, Sets};
+use crate::place::Place;
+use crate::policy::signatures::{self, Width};
+use crate::policy::tables::Arch;
+use crate::profile::hazards::HAZARDS;
+
+/// A syscall, and those whose argument rules it gets around.
+const UNDOERS: [(&str, &str); 4] = [
+    ("io_uring_setup", "socket connect bind openat open setxattr madvise"),
+    ("clone3", "clone"),
+    ("unshare", "clone"),
+    ("setns", "clone"),
+];
+
+/// Syscalls that do one job. A rule for the first is worth little while another is open.
+const SIBLINGS: [(&str, &str); 9] = [
+    ("open", "openat openat2"),
+    ("openat", "open openat2"),
+    ("mprotect", "pkey_mprotect"),
+    ("chmod", "fchmod fchmodat fchmodat2"),
+    ("fchmodat", "chmod fchmod fchmodat2"),
+    ("execve", "execveat"),
+    ("accept", "accept4"),
+    ("unlink", "unlinkat"),
+    ("fork", "clone"),
+];
+
+const ESSENTIAL: [(&str, &str); 2] = [
+    (
+        "restart_syscall",
+        "the kernel makes this call when a stopped program goes on, so a sleep fails after SIGSTOP or a suspend",
+    ),
+    (
+        "rt_sigreturn",
+        "every signal handler returns through it, so the first handled signal crashes the program",
+    ),
+];
+
+struct Review<'a> {
+    sets: &'a Sets,
+    subject: &'a Subject,
+}
+
+pub(super) fn findings(sets: &Sets, subject: &Subject) -> Vec<Finding> {
+    let review = Review { sets, subject };
+    let mut findings = Vec::from_iter(review.open_by_default().into_iter().chain(review.any_ioctl()));
+    findings.extend(review.hazards().chain(review.siblings()).chain(review.essentials()));
+    for (_, syscall) in Arch::NATIVE.syscalls() {
+        findings.extend(review.wide_comparison(syscall).into_iter().chain(review.overlap(syscall)));
+    }
+    findings
+}
+
+impl<'a> Review<'a> {
+    fn registers(&self, syscall: &str) -> Set<'a> {
+        match Arch::NATIVE.number(syscall) {
+            Some(_) => self.subject.rules().answers(self.sets, syscall).with(Answer::Allow),
+            None => self.sets.none(),
+        }
+    }
+
+    /// A way in through unread bits is a finding of its own.
+    fn allowed(&self, syscall: &str) -> Set<'a> {
+        plainly(syscall, self.registers(syscall))
+    }
+
+    fn is_narrowed(&self, syscall: &str) -> bool {
+        let allowed = self.allowed(syscall);
+        !allowed.is_empty() && !allowed.is_full()
+    }
+
+    /// The last line that allows, or that refuses, some of these calls.
+    fn line(&self, syscall: &str, allows: bool, calls: Set) -> Option<&'a Place> {
+        let lines = self.subject.lines(syscall).into_iter().rev();
+        let mut lines = lines.filter(|line| line.allows == allows && !line.is_quiet);
+        lines.find(|line| !(self.sets.all_of(line.conditions) & calls).is_empty()).map(|line| line.place)
+    }
+
+    fn any_line(&self, syscall: &str, allows: bool) -> Option<&'a Place> {
+        self.line(syscall, allows, !self.sets.none())
+    }
+
+    fn open_by_default(&self) -> Option<Finding> {
+        let words = [
+            "every syscall that the file does not name is allowed",
+            "each new kernel adds calls, and they are open from the first day",
+            "refuse by default, and list what is allowed",
+        ];
+        matches!(self.subject, Subject::Foreign(foreign) if foreign.default >= Answer::Open)
+            .then(|| Finding::new("default.allow", None, words))
+    }
+
+    fn any_ioctl(&self) -> Option<Finding> {
+        let words = [
+            "ioctl is allowed with any request",
+            "it is thousands of calls in one, among them TIOCSTI, which types into the caller's terminal",
+            "allow it by a rule that lists the requests, as in args.request = [\"TCGETS\"]",
+        ];
+        self.allowed("ioctl")
+            .is_full()
+            .then(|| Finding::new("syscall.ioctl", self.any_line("ioctl", true), words))
+    }
+
+    fn hazards(&self) -> impl Iterator<Item = Finding> {
+        let is_any_ioctl = self.allowed("ioctl").is_full();
+        let hazards = HAZARDS
+            .iter()
+            .filter(move |hazard| hazard.is_singular() && !(is_any_ioctl && hazard.syscall == "ioctl"));
+        hazards.filter_map(|hazard| {
+            let (syscall, cases) = (hazard.syscall, hazard.cases.iter());
+            let calls = cases.fold(self.sets.none(), |all, case| all | self.sets.all_of(case))
+                & self.allowed(syscall);
+            let example = witness(self.sets, syscall, calls)?.text;
+            let undone =
+                UNDOERS.iter().filter(|(undoer, _)| *undoer == syscall).flat_map(|(_, all)| all.split(' '));
+            let message = match undone.into_iter().find(|other| self.is_narrowed(other)) {
+                Some(other) => format!("{syscall} is allowed, and gets around the argument rules of {other}"),
+                None if calls.is_full() => format!("{syscall} is allowed"),
+                None => format!("{example} is allowed"),
+            };
+            let fix = match syscall {
+                "clone3" => "leave it out: refused with ENOSYS, it makes libc use clone",
+                _ if hazard.cases[0].is_empty() => "remove it, or deny it",
+                _ => "allow the call only with the arguments that the program needs",
+            };
+            Some(Finding::new(&hazard.id, self.line(syscall, true, calls), [&message, hazard.why, fix]))
+        })
+    }
+
+    fn siblings(&self) -> impl Iterator<Item = Finding> {
+        SIBLINGS.into_iter().filter_map(|(syscall, others)| {
+            let is_open = |other: &&str| match *other {
+                "clone" => !self.allowed(other).where_equal(0, libc::CLONE_THREAD as u64, 0).is_empty(),
+                _ => self.allowed(other).is_full(),
+            };
+            let open = Vec::from_iter(others.split(' ').filter(is_open)).join(" and ");
+            let is_narrowed = self.is_narrowed(syscall);
+            let place =
+                self.any_line(syscall, false).or(self.any_line(syscall, true).filter(|_| is_narrowed));
+            let finding = Finding::new(
+                format!("rule.sibling:{syscall}"),
+                Some(place.filter(|_| !open.is_empty())?),
+                [
+                    &format!("what is refused to {syscall} can be done with {open}"),
+                    "the kernel has several calls for this job, and libc or a program may use any of them",
+                    &format!("give {open} the same rule"),
+                ],
+            );
+            Some(if is_narrowed { finding } else { finding.into_note() })
+        })
+    }
+
+    fn essentials(&self) -> impl Iterator<Item = Finding> {
+        ESSENTIAL.into_iter().filter(|(syscall, _)| !self.allowed(syscall).is_full()).map(|(syscall, why)| {
+            let words =
+                [&format!("{syscall} is not allowed"), why, "allow it; it gives a program nothing new"];
+            Finding::new(format!("missing.{syscall}"), self.any_line(syscall, false), words)
+        })
+    }
+
+    fn wide_comparison(&self, syscall: &'static str) -> Option<Finding> {
+        let arguments = signatures::arguments(syscall);
+        let lines = self.subject.lines(syscall);
+        let (id, registers) = (format!("rule.width:{syscall}"), self.registers(syscall));
+        let smuggled = registers - plainly(syscall, registers);
+        if let Some(call) = witness(self.sets, syscall, smuggled) {
+            let place = self.line(syscall, true, smuggled).or(self.any_line(syscall, false));
+            return Some(Finding::new(
+                id,
+                place,
+                [
+                    &format!(
+                        "{} is allowed, since the rule compares more bits than the kernel reads",
+                        call.text
+                    ),
+                    "the kernel drops the upper bits, so this is the very call that the rules mean to refuse",
+                    "compare under a mask of the argument's width, or list the allowed values; `profile import` does so",
+                ],
+            ));
+        }
+        if reachable(syscall, registers) != registers {
+            return Some(
+                Finding::new(
+                    id,
+                    self.any_line(syscall, true),
+                    [
+                        &format!(
+                            "a rule for {syscall} compares more bits of an argument than the kernel reads"
+                        ),
+                        "a valid call is refused if the upper bits are set, as they are for a negative int",
+                        "compare under a mask of the argument's width",
+                    ],
+                )
+                .into_note(),
+            );
+        }
+        let is_guessed = |line: &&super::super::Line| {
+            line.conditions
+                .iter()
+                .any(|test| test.width == Width::Bits64 && usize::from(test.index) >= arguments.len())
+        };
+        Some(Finding::new(id, Some(lines.iter().find(is_guessed)?.place), [
+            &format!("this compares 64 bits of an argument of {syscall} whose width qharden does not know"),
+            "if it is an int, the kernel drops the upper half, and a program can set that half to evade the rule",
+            "look up the argument's type, and compare 32 bits of an int",
+        ]).into_note())
+    }
+
+    fn overlap(&self, syscall: &'static str) -> Option<Finding> {
+        let open = self.subject.rules().answers(self.sets, syscall).with(Answer::Open);
+        let call = witness(self.sets, syscall, open)?;
+        Some(Finding::new(
+            format!("rule.overlap:{syscall}"),
+            Some(self.line(syscall, false, open)?),
+            [
+                &format!("{} is both allowed and refused", call.text),
+                "the format does not say which rule wins, so the refusal may have no effect",
+                "make the rules disjoint",
+            ],
+        ))
+    }
+}

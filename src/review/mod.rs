@@ -1,0 +1,91 @@
+//! Questions about a policy that take no run: what is wrong with it, how it differs from another, what it allows.
+
+pub(crate) mod diff;
+pub(crate) mod lint;
+pub(crate) mod query;
+
+use crate::error::{Error, Result};
+use crate::foreign::{Foreign, Setting};
+use crate::meaning::calls::{Answer, Rules};
+use crate::place::Place;
+use crate::policy::syscalls::{Action, Condition};
+use crate::profile::outline::Outline;
+use crate::profile::source::{Source, appearance};
+use crate::text::quoted;
+use std::path::Path;
+
+/// What is under review.
+pub(crate) enum Subject {
+    Profile(Box<Outline>),
+    Foreign(Foreign),
+}
+
+/// A rule for one syscall, in either kind of file.
+struct Line<'a> {
+    allows: bool,
+    /// It only marks a refusal as harmless.
+    is_quiet: bool,
+    conditions: &'a [Condition],
+    place: &'a Place,
+}
+
+impl Subject {
+    /// A foreign file can hold several, one for each thread.
+    pub(crate) fn all_in(source: Source, setting: &Setting) -> Result<Vec<Self>> {
+        Ok(match appearance(&source.text) {
+            Some("JSON") => Foreign::read(&source, setting)?.into_iter().map(Subject::Foreign).collect(),
+            _ => vec![Subject::Profile(Outline::of(source)?.into())],
+        })
+    }
+
+    pub(crate) fn load(reference: &Path, setting: &Setting) -> Result<Self> {
+        let mut all = Self::all_in(Source::find(reference, Path::new("")).map_err(Error::input)?, setting)?;
+        if all.len() > 1 {
+            let threads = Vec::from_iter(all.iter().filter_map(Self::thread).map(quoted)).join(", ");
+            return Err(Error::input(format!(
+                "{} has the threads {threads}; choose one with --thread",
+                quoted(reference)
+            )));
+        }
+        Ok(all.remove(0))
+    }
+
+    fn thread(&self) -> Option<&str> {
+        match self {
+            Subject::Profile(_) => None,
+            Subject::Foreign(foreign) => foreign.thread.as_deref(),
+        }
+    }
+
+    fn outline(&self) -> Option<&Outline> {
+        match self {
+            Subject::Profile(outline) => Some(outline),
+            Subject::Foreign(_) => None,
+        }
+    }
+
+    fn rules(&self) -> &dyn Rules {
+        match self {
+            Subject::Profile(outline) => &*outline.policy.syscalls,
+            Subject::Foreign(foreign) => foreign,
+        }
+    }
+
+    /// Those that count, in the order in which they are written.
+    fn lines(&self, syscall: &str) -> Vec<Line<'_>> {
+        match self {
+            Subject::Profile(outline) => Vec::from_iter(outline.in_force(syscall).map(|clause| Line {
+                allows: clause.rule.action == Action::Allow,
+                is_quiet: clause.rule.action == Action::Quiet,
+                conditions: &clause.rule.conditions,
+                place: &clause.place,
+            })),
+            Subject::Foreign(foreign) => Vec::from_iter(foreign.in_force(syscall).iter().map(|entry| Line {
+                allows: entry.answer >= Answer::Open,
+                is_quiet: false,
+                conditions: &entry.conditions,
+                place: &entry.place,
+            })),
+        }
+    }
+}
