@@ -113,7 +113,13 @@ pub(super) fn read(file: &File) -> Result<Vec<Foreign>> {
             let conditions = args.iter().map(Argument::condition).collect::<Result<_, _>>();
             let conditions = conditions.map_err(|cause| Error::at(place.clone(), cause))?;
             let comment = rule.comment.or_else(|| args.into_iter().find_map(|argument| argument.comment));
-            let entry = Entry { answer: filter_action.answer(), conditions, place, comment };
+            let entry = Entry {
+                answer: filter_action.answer(),
+                conditions,
+                place,
+                comment,
+                depends: Default::default(),
+            };
             foreign.add(&file.parse::<String>(rule.syscall)?, entry)?;
         }
         filters.push(foreign);

@@ -11,7 +11,7 @@ use crate::policy::tables::Arch;
 use crate::policy::{Policy, constants};
 use crate::profile::arguments;
 use crate::profile::rules::{canonicalize, known_errnos};
-use crate::text::{printable, quoted};
+use crate::text::{printable, quoted, some_of};
 use toml::{Table, Value};
 
 /// Of several threads' filters it takes the one with the most rules, and says so.
@@ -19,7 +19,7 @@ pub(crate) fn profile(filters: &[Foreign]) -> Result<Converted> {
     let foreign =
         filters.iter().max_by_key(|filter| filter.count).expect("a file that was read has a filter");
     let mut policy = Policy::load("base")?;
-    policy.syscalls = Sets::with(|sets| translate(sets, foreign))?.into();
+    policy.syscalls = Sets::with(|sets| translate(sets, foreign))??.into();
     let name = std::path::Path::new(&*foreign.start.file).file_name().unwrap_or_default().to_string_lossy();
     policy.description = Some(format!("The syscalls of {name}, with the paths and limits of `base`"));
     let text = policy.to_toml();
@@ -41,6 +41,10 @@ pub(crate) fn profile(filters: &[Foreign]) -> Result<Converted> {
         format!("the thread {} is left out, as this is {taken}; choose with --thread", quoted(other))
     }));
     notes.extend(foreign.notes.iter().cloned());
+    let idle = Vec::from_iter(foreign.idle_refusals().into_iter().map(|(name, _)| quoted(name)));
+    notes.extend(
+        (!idle.is_empty()).then(|| format!("refusals of what is no syscall here: {}", some_of(&idle, 40))),
+    );
     notes.extend(difference.tighter.iter().map(|gain| format!("only the file allows {}", gain.what)));
     notes.extend(difference.other.iter().map(|change| format!("the profile {change}")));
     let comments = notes.iter().map(|note| format!("# - {}\n", printable(note).replace('\n', " ")));
@@ -53,7 +57,7 @@ fn known(errno: i32) -> Option<i32> {
     known_errnos().find(|known| *known == errno)
 }
 
-fn translate(sets: &Sets, foreign: &Foreign) -> Syscalls {
+fn translate(sets: &Sets, foreign: &Foreign) -> Result<Syscalls> {
     let mut policy = Syscalls::default();
     match foreign.default {
         Answer::Kill | Answer::Trap => policy.default = Refusal::Kill,
@@ -68,23 +72,24 @@ fn translate(sets: &Sets, foreign: &Foreign) -> Syscalls {
             let ours = alone.answers(sets, syscall).with(Answer::Allow);
             (least - ours).is_empty() && (ours - most).is_empty()
         };
-        let mut rules = rule_by_rule(foreign, syscall).filter(is_faithful).unwrap_or_else(|| {
-            let cubes = terms::of(sets, least, &[]).unwrap_or_default();
-            cubes
-                .iter()
-                .filter_map(|cube| with_conditions(Rule::default(), syscall, &conditions_of(cube)))
-                .collect()
-        });
+        let from_the_set = || {
+            let cubes = terms::of(sets, least, &[])?;
+            cubes.iter().map(|cube| with_conditions(Rule::default(), syscall, &conditions_of(cube))).collect()
+        };
+        let mut rules = rule_by_rule(sets, foreign, syscall).filter(is_faithful).or_else(from_the_set).ok_or_else(|| {
+            let place = foreign.in_force(syscall).first().map_or(&foreign.start, |entry| &entry.place).clone();
+            Error::at(place, format!("the rules for {syscall} are too intricate for a profile, or compare a pointer; simplify them"))
+        })?;
         canonicalize(&mut rules);
         if !rules.is_empty() {
             policy.rules.insert(syscall, rules);
         }
     }
-    policy
+    Ok(policy)
 }
 
 /// The file's own rules, where each can be spelled in a profile.
-fn rule_by_rule(foreign: &Foreign, syscall: &str) -> Option<Vec<Rule>> {
+fn rule_by_rule(sets: &Sets, foreign: &Foreign, syscall: &str) -> Option<Vec<Rule>> {
     let rule = |Entry { answer, conditions, comment, .. }: &Entry| {
         let (action, errno) = match *answer {
             Answer::Allow => (Action::Allow, None),
@@ -100,10 +105,11 @@ fn rule_by_rule(foreign: &Foreign, syscall: &str) -> Option<Vec<Rule>> {
             conditions,
         )
     };
+    let entries =
+        foreign.in_force(syscall).into_iter().filter(|entry| !sets.all_of(&entry.conditions).is_empty());
     let by_default =
         (foreign.default == Answer::Allow && foreign.overriding(syscall).is_none()).then(Rule::default);
-    let mut rules: Vec<Rule> =
-        foreign.in_force(syscall).iter().map(rule).chain(by_default.map(Some)).collect::<Option<_>>()?;
+    let mut rules: Vec<Rule> = entries.map(rule).chain(by_default.map(Some)).collect::<Option<_>>()?;
     canonicalize(&mut rules);
     Some(rules)
 }

@@ -3,8 +3,10 @@
 use crate::error::{Error, Result};
 use crate::place::Place;
 use crate::profile::source::{Source, reword_serde};
-use serde::Deserialize;
+use crate::text::quoted;
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
+use std::collections::BTreeMap;
 
 /// The formats nest six deep.
 const DEEPEST: usize = 32;
@@ -42,6 +44,17 @@ impl<'a> File<'a> {
         self.parse_text(piece.get())
     }
 
+    /// An object's members by their keys in lower case. Runtimes match keys in any case, and merge repeated ones.
+    pub(super) fn members(&self, piece: &'a RawValue) -> Result<BTreeMap<String, &'a RawValue>> {
+        let mut members = BTreeMap::new();
+        for (key, value) in self.parse::<Members>(piece)?.0 {
+            if members.insert(key.to_uppercase().to_lowercase(), value).is_some() {
+                return Err(Error::at(self.place(value), format!("the key {} is repeated", quoted(key))));
+            }
+        }
+        Ok(members)
+    }
+
     pub(super) fn place(&self, piece: &RawValue) -> Place {
         let start = self.offset(piece.get());
         self.start.at(start..start + piece.get().len())
@@ -67,5 +80,29 @@ impl<'a> File<'a> {
             };
             Error::at(self.start.at(offset..offset), message)
         })
+    }
+}
+
+/// Unlike a map, it keeps a key that is repeated.
+struct Members<'a>(Vec<(String, &'a RawValue)>);
+
+impl<'a> Deserialize<'a> for Members<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Members(Vec::new()))
+    }
+}
+
+impl<'a> Visitor<'a> for Members<'a> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a JSON object, as every policy is")
+    }
+
+    fn visit_map<M: MapAccess<'a>>(mut self, mut map: M) -> Result<Self, M::Error> {
+        while let Some(member) = map.next_entry()? {
+            self.0.push(member);
+        }
+        Ok(self)
     }
 }

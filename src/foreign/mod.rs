@@ -16,11 +16,11 @@ use crate::meaning::sets::Sets;
 use crate::place::Place;
 use crate::policy::signatures::Width;
 use crate::policy::syscalls::{Condition, Test};
-use crate::policy::tables::{self, Arch};
+use crate::policy::tables::Arch;
 use crate::profile::source::{Source, appearance};
 use crate::text::{quoted, suggest_or_list};
-use serde_json::value::RawValue;
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 /// Docker's default has a tenth of this. A rule counts once for each syscall that it names.
 const MOST_ENTRIES: usize = 10_000;
@@ -40,6 +40,16 @@ pub(crate) struct Entry {
     pub(crate) conditions: Vec<Condition>,
     pub(crate) place: Place,
     comment: Option<String>,
+    depends: Rc<Dependence>,
+}
+
+/// Capabilities that are not held, and kernels newer than this one.
+#[derive(Debug, Default)]
+struct Dependence {
+    /// The rule applies only with all of these.
+    needs: Vec<String>,
+    /// And with none of these.
+    unless: Vec<String>,
 }
 
 /// One filter of a foreign file.
@@ -48,7 +58,8 @@ pub(crate) struct Foreign {
     pub(crate) start: Place,
     pub(crate) thread: Option<String>,
     pub(crate) default: Answer,
-    entries: BTreeMap<&'static str, Vec<Entry>>,
+    /// By the name as it is written, which is how the runtimes look it up.
+    entries: BTreeMap<String, Vec<Entry>>,
     count: usize,
     unnamed: BTreeSet<String>,
     /// What the file says beyond the rules that apply here.
@@ -80,12 +91,12 @@ impl Foreign {
             return Err(Error::at(source.start(), format!("this {kind}; {KNOWN}")));
         }
         let file = json::File::new(source);
-        let top: BTreeMap<String, &RawValue> = file.top()?;
-        let inner = |raw, key: &str| file.parse::<BTreeMap<String, &RawValue>>(raw).ok()?.remove(key);
-        let is_filter = |raw| inner(raw, "filter").is_some();
-        let filters = if top.contains_key("defaultAction") || top.contains_key("syscalls") {
+        let top = file.members(file.top()?)?;
+        let linux = top.get("linux").map(|linux| file.members(linux)).transpose()?.unwrap_or_default();
+        let is_filter = |raw| file.members(raw).is_ok_and(|members| members.contains_key("filter"));
+        let filters = if top.contains_key("defaultaction") || top.contains_key("syscalls") {
             vec![oci::read(&file, file.top()?, setting)?]
-        } else if let Some(seccomp) = top.get("linux").and_then(|linux| inner(linux, "seccomp")) {
+        } else if let Some(seccomp) = linux.get("seccomp") {
             vec![oci::read(&file, file.parse(seccomp)?, setting)?]
         } else if top.values().any(|raw| is_filter(raw)) {
             firecracker::read(&file)?
@@ -109,17 +120,36 @@ impl Foreign {
         }
     }
 
-    pub(crate) fn entries_of(&self, syscall: &str) -> &[Entry] {
-        self.entries.get(syscall).map_or(&[], Vec::as_slice)
+    /// Those that apply here.
+    pub(crate) fn entries_of(&self, syscall: &str) -> Vec<&Entry> {
+        self.entries_supposing(syscall, &[])
+    }
+
+    fn entries_supposing(&self, syscall: &str, facts: &[&str]) -> Vec<&Entry> {
+        let holds = |fact: &String| facts.contains(&fact.as_str());
+        let entries = self.entries.get(syscall).into_iter().flatten();
+        entries
+            .filter(|entry| entry.depends.needs.iter().all(holds) && !entry.depends.unless.iter().any(holds))
+            .collect()
     }
 
     /// The rule that beats all others of its syscall: the first without conditions.
     pub(crate) fn overriding(&self, syscall: &str) -> Option<&Entry> {
-        self.entries_of(syscall).iter().find(|entry| entry.conditions.is_empty())
+        self.entries_of(syscall).into_iter().find(|entry| entry.conditions.is_empty())
     }
 
-    pub(crate) fn in_force(&self, syscall: &str) -> &[Entry] {
-        self.overriding(syscall).map_or(self.entries_of(syscall), std::slice::from_ref)
+    pub(crate) fn in_force(&self, syscall: &str) -> Vec<&Entry> {
+        self.overriding(syscall).map_or_else(|| self.entries_of(syscall), |entry| vec![entry])
+    }
+
+    /// The refusals that name no syscall of this architecture, where the default would let a misspelt one through.
+    pub(crate) fn idle_refusals(&self) -> Vec<(&str, &Entry)> {
+        let names = self.alien_names().into_iter().filter(|_| self.default >= Answer::Open);
+        names
+            .filter_map(|name| {
+                Some((name, self.entries_of(name).into_iter().find(|entry| entry.answer < Answer::Open)?))
+            })
+            .collect()
     }
 
     fn add(&mut self, name: &str, entry: Entry) -> Result<()> {
@@ -130,13 +160,7 @@ impl Foreign {
                 format!("more than {MOST_ENTRIES} rules, which no filter has room for"),
             ));
         }
-        // The runtimes know a name only as the kernel spells it.
-        match tables::known_name(name).filter(|known| *known == name && Arch::NATIVE.number(name).is_some()) {
-            _ if entry.answer == self.default => {}
-            Some(syscall) => self.entries.entry(syscall).or_default().push(entry),
-            None if entry.answer >= Answer::Open => self.unnamed.extend([quoted(name).replace(' ', "\\x20")]),
-            None => {}
-        }
+        self.entries.entry(name.to_owned()).or_default().push(entry);
         Ok(())
     }
 }
@@ -145,13 +169,17 @@ const KNOWN: &str = "qharden reads the seccomp JSON of OCI runtimes, Docker, Pod
 
 impl Rules for Foreign {
     fn answers<'a>(&self, sets: &'a Sets, syscall: &str) -> Answers<'a> {
-        let mut answers = Answers::new(sets);
-        if let Some(entry) = self.overriding(syscall) {
+        self.supposing(sets, syscall, &[])
+    }
+
+    fn supposing<'a>(&self, sets: &'a Sets, syscall: &str, facts: &[&str]) -> Answers<'a> {
+        let (mut answers, entries) = (Answers::new(sets), self.entries_supposing(syscall, facts));
+        if let Some(entry) = entries.iter().find(|entry| entry.conditions.is_empty()) {
             answers.give(!sets.none(), entry.answer);
             return answers;
         }
         let mut matched = BTreeMap::new();
-        for entry in self.entries_of(syscall) {
+        for entry in entries {
             let calls = matched.entry(entry.answer).or_insert(sets.none());
             *calls = *calls | sets.all_of(&entry.conditions);
         }
@@ -167,6 +195,20 @@ impl Rules for Foreign {
         matched.into_iter().for_each(|(answer, calls)| answers.give(calls, answer));
         answers.give(!sets.none(), self.default);
         answers
+    }
+
+    fn suppositions(&self, syscall: &str) -> BTreeSet<&str> {
+        let entries = self.entries.get(syscall).into_iter().flatten();
+        entries
+            .flat_map(|entry| entry.depends.needs.iter().chain(&entry.depends.unless))
+            .map(String::as_str)
+            .collect()
+    }
+
+    fn alien_names(&self) -> BTreeSet<&str> {
+        let mut names = BTreeSet::from_iter(self.entries.keys().map(String::as_str));
+        Arch::NATIVE.syscalls().for_each(|(_, native)| _ = names.remove(native));
+        names
     }
 
     fn unnamed(&self) -> BTreeSet<String> {

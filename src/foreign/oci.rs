@@ -1,7 +1,7 @@
 //! The seccomp JSON of OCI runtimes, Docker and Podman.
 
 use super::json::File;
-use super::{Comparison, Entry, Foreign, Setting, terms};
+use super::{Comparison, Dependence, Entry, Foreign, Setting, terms};
 use crate::error::{Error, Result};
 use crate::meaning::calls::{Answer, Rules};
 use crate::meaning::sets::{Cube, Sets};
@@ -15,6 +15,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 /// As `architectures` and as `includes` spell it.
 const ARCH: (&str, &str) = match Arch::NATIVE {
@@ -107,8 +108,10 @@ enum Action {
     KillProcess,
     #[serde(rename = "SCMP_ACT_KILL", alias = "SCMP_ACT_KILL_THREAD")]
     KillThread,
-    #[serde(rename = "SCMP_ACT_TRACE", alias = "SCMP_ACT_NOTIFY")]
-    Ask,
+    #[serde(rename = "SCMP_ACT_TRACE")]
+    Trace,
+    #[serde(rename = "SCMP_ACT_NOTIFY")]
+    Notify,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -135,7 +138,7 @@ impl Action {
             (Action::Allow | Action::Log, _) => Answer::Allow,
             (Action::Trap, _) => Answer::Trap,
             (Action::KillProcess | Action::KillThread, _) => Answer::Kill,
-            (Action::Ask, _) => Answer::Open,
+            (Action::Trace | Action::Notify, _) => Answer::Open,
             (Action::Errno, None) => Answer::Errno(number.map_or(libc::EPERM, i32::from)),
             (Action::Errno, Some("ENOTSUP")) => Answer::Errno(libc::ENOTSUP),
             (Action::Errno, Some(name)) => {
@@ -177,18 +180,43 @@ fn version(text: &str) -> Option<(u32, u32)> {
 }
 
 impl Circumstances {
-    /// Whether each of them is the case.
-    fn facts(&self, setting: &Setting) -> Result<Vec<bool>, String> {
-        let arches = self.arches.iter().filter(|arches| !arches.is_empty());
-        let mut facts = Vec::from_iter(arches.map(|arches| arches.iter().any(|arch| arch == ARCH.1)));
-        facts.extend(self.caps.iter().flatten().map(|cap| setting.capabilities.contains(cap)));
-        if let Some(least) = self.min_kernel.as_deref().filter(|least| !least.is_empty()) {
+    fn has_this_arch(&self) -> Option<bool> {
+        let arches = self.arches.as_ref().filter(|arches| !arches.is_empty())?;
+        Some(arches.iter().any(|arch| arch == ARCH.1))
+    }
+
+    /// The capabilities and the kernel that are not the case here, and whether any other is.
+    fn unmet(&self, setting: &Setting) -> Result<(Vec<String>, bool), String> {
+        let caps = self.caps.iter().flatten().cloned();
+        let (mut met, mut unmet): (Vec<_>, Vec<_>) = caps.partition(|cap| setting.capabilities.contains(cap));
+        if let Some(text) = self.min_kernel.as_deref().filter(|text| !text.is_empty()) {
             let least =
-                version(least).ok_or_else(|| format!("minKernel is like \"4.8\", not {}", quoted(least)))?;
+                version(text).ok_or_else(|| format!("minKernel is like \"4.8\", not {}", quoted(text)))?;
             let running = procfs::KernelVersion::current().map_err(|cause| cause.to_string())?;
-            facts.push((u32::from(running.major), u32::from(running.minor)) >= least);
+            let is_met = (u32::from(running.major), u32::from(running.minor)) >= least;
+            if is_met { &mut met } else { &mut unmet }.push(format!("Linux {text}"));
         }
-        Ok(facts)
+        Ok((unmet, !met.is_empty()))
+    }
+}
+
+impl Rule<'_> {
+    /// `None` if it cannot apply, whatever else is held.
+    fn dependence(&mut self, setting: &Setting) -> Result<Option<Dependence>, String> {
+        let [includes, excludes] =
+            [&mut self.includes, &mut self.excludes].map(|one| one.take().unwrap_or_default());
+        let ((needs, _), (unless, is_excluded)) = (includes.unmet(setting)?, excludes.unmet(setting)?);
+        let is_for_here = includes.has_this_arch() != Some(false) && excludes.has_this_arch() != Some(true);
+        Ok((is_for_here && !is_excluded).then_some(Dependence { needs, unless }))
+    }
+
+    /// Any one of them makes it match.
+    fn cases(&self) -> Result<Vec<Vec<Condition>>, String> {
+        let conditions: Vec<Condition> =
+            self.args.iter().flatten().map(Argument::condition).collect::<Result<_, _>>()?;
+        let is_repeated =
+            BTreeSet::from_iter(conditions.iter().map(|condition| condition.index)).len() < conditions.len();
+        Ok(if is_repeated { conditions.into_iter().map(|one| vec![one]).collect() } else { vec![conditions] })
     }
 }
 
@@ -199,38 +227,26 @@ pub(super) fn read<'a>(file: &File<'a>, profile: Profile<'a>, setting: &Setting)
     let mut notes = BTreeSet::from_iter(profile.default_action.note());
     let mut wanted = BTreeSet::new();
     for raw in profile.syscalls.into_iter().flatten() {
-        let rule: Rule = file.parse(raw)?;
+        let mut rule: Rule = file.parse(raw)?;
         let fail = |cause: String| Error::at(file.place(raw), cause);
-        let (includes, excludes) = (rule.includes.unwrap_or_default(), rule.excludes.unwrap_or_default());
-        let is_included = !includes.facts(setting).map_err(fail)?.contains(&false);
-        if !is_included || excludes.facts(setting).map_err(fail)?.contains(&true) {
-            wanted.extend(
-                includes.caps.into_iter().flatten().filter(|cap| !setting.capabilities.contains(cap)),
-            );
-            continue;
-        }
-        notes.extend(rule.action.note());
         let answer = rule.action.answer(rule.errno_ret, rule.errno.as_deref()).map_err(fail)?;
-        let conditions = rule.args.iter().flatten().map(Argument::condition);
-        let conditions: Vec<Condition> = conditions.collect::<Result<_, _>>().map_err(fail)?;
-        let is_repeated =
-            BTreeSet::from_iter(conditions.iter().map(|condition| condition.index)).len() < conditions.len();
-        let cases = if is_repeated {
-            conditions.into_iter().map(|one| vec![one]).collect()
-        } else {
-            vec![conditions]
+        let is_default = (rule.action, answer) == (profile.default_action, foreign.default);
+        let Some(depends) = rule.dependence(setting).map_err(fail)?.filter(|_| !is_default).map(Rc::new)
+        else {
+            continue;
         };
+        wanted.extend(depends.needs.iter().cloned());
+        notes.extend(rule.action.note());
+        let cases = rule.cases().map_err(fail)?;
         let comment = rule
             .comment
-            .map(|text| text.chars().take(200).collect::<String>())
+            .map(|text| String::from_iter(text.chars().take(200)))
             .filter(|text| !text.is_empty());
         for raw_name in rule.name.into_iter().chain(rule.names.into_iter().flatten()) {
             let (name, place) = (file.parse::<String>(raw_name)?, file.place(raw_name));
             for conditions in cases.iter().filter(|_| !name.is_empty()).cloned() {
-                foreign.add(
-                    &name,
-                    Entry { answer, conditions, place: place.clone(), comment: comment.clone() },
-                )?;
+                let (place, comment, depends) = (place.clone(), comment.clone(), depends.clone());
+                foreign.add(&name, Entry { answer, conditions, place, comment, depends })?;
             }
         }
     }
@@ -245,12 +261,13 @@ pub(super) fn read<'a>(file: &File<'a>, profile: Profile<'a>, setting: &Setting)
         let wanted = some_of(&Vec::from_iter(wanted.iter().map(quoted)), 20);
         foreign
             .notes
-            .push(format!("rules that need a capability are left out, unless --cap names it: {wanted}"));
+            .push(format!("the rules that apply only with {wanted}; --cap keeps those of a capability"));
     }
     foreign
         .notes
         .extend(profile.flags.iter().flatten().map(|flag| format!("the flag {} is left out", quoted(flag))));
-    foreign.notes.extend(profile.listener_path.map(|_| "listenerPath is left out".to_owned()));
+    let listener = profile.listener_path.filter(|path| !path.is_empty());
+    foreign.unnamed.extend(listener.map(|path| format!("a listener at {} to answer calls", quoted(path))));
     Ok(foreign)
 }
 

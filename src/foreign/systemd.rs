@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::meaning::calls::{Answer, Rules};
 use crate::meaning::compare::{self, Difference, Gain};
-use crate::meaning::paths::{Reach, real};
+use crate::meaning::paths::{Optional, Reach, real};
 use crate::meaning::sets::Sets;
 use crate::plan::{self, paths};
 use crate::policy::limits::Limit;
@@ -56,6 +56,11 @@ pub(super) fn write(policy: &Policy, syscalls: &Syscalls) -> Result<(Vec<u8>, Di
     let lost = lost.chain((!policy.loopback).then_some(("network", "a loopback interface")));
     difference.looser.extend(lost.map(|(area, what)| Gain::new(area, what.to_owned())));
     difference.other.push("names no user and no command: set User= and ExecStart= in the unit".to_owned());
+    difference.other.extend(policy.compile.as_ref().map(|_| "has no compile step".to_owned()));
+    let is_unknown = plan::interpreter_grants(policy).is_none();
+    difference
+        .other
+        .extend(is_unknown.then(|| "does not bind the interpreter, which cannot be found here".to_owned()));
     Ok((text.into_bytes(), difference))
 }
 
@@ -73,7 +78,10 @@ fn mounts(policy: &Policy) -> Result<Vec<String>> {
     let mut lines =
         vec![format!("TemporaryFileSystem=/tmp:rw,mode=1777,size={disk} /dev/shm:rw,mode=1777,size={disk}")];
     lines.extend(policy.execute_scratch.then(|| "ExecPaths=+/tmp".to_owned()));
-    let (reach, brought) = (Reach::of(policy), plan::interpreter_grants(policy));
+    // What a run would refuse to grant is not exported either.
+    paths::View::of_those_present(policy.grants.keys())?;
+    let (reach, brought) =
+        (Reach::of(policy, Optional::Present), plan::interpreter_grants(policy).unwrap_or_default());
     let mut is_optional = BTreeMap::new();
     for grant in policy.grants.keys().chain(&brought) {
         paths::expand(grant)

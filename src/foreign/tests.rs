@@ -41,7 +41,7 @@ proptest! {
     fn an_import_never_allows_more_and_names_what_it_allows_less(file in oci_file()) {
         let filters = read(file).unwrap();
         let notes = match import::profile(&filters) {
-            Err(error) if error.to_string().contains("BPF instructions") => return Ok(()),
+            Err(error) if ["BPF instructions", "too intricate"].iter().any(|cause| error.to_string().contains(cause)) => return Ok(()),
             converted => converted.unwrap().notes.join("\n"),
         };
         let difference = compare::syscalls(&filters[0], &*imported(&filters).syscalls).unwrap();

@@ -5,7 +5,7 @@ use crate::trace::shape::{Fate, Shape};
 const FLOOR: [(&str, &str); 7] = [
     ("write writev dup2 dup3", "printing"),
     ("openat read close lseek newfstatat", "a traceback reads its source"),
-    ("brk munmap mremap madvise futex", "libc's allocator and locks"),
+    ("brk munmap mremap madvise futex sched_yield", "libc's allocator and locks"),
     (
         "rt_sigaction rt_sigprocmask rt_sigreturn getpid gettid kill tgkill",
         "handling a signal, and dying of one",

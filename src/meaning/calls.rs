@@ -79,7 +79,21 @@ impl<'a> Answers<'a> {
 pub(crate) trait Rules {
     fn answers<'a>(&self, sets: &'a Sets, syscall: &str) -> Answers<'a>;
 
-    /// The kinds of call that may get through and that have no number on this architecture.
+    /// What is not the case here, and would change the rules of this syscall: a capability, a newer kernel.
+    fn suppositions(&self, _syscall: &str) -> BTreeSet<&str> {
+        BTreeSet::new()
+    }
+
+    fn supposing<'a>(&self, sets: &'a Sets, syscall: &str, _facts: &[&str]) -> Answers<'a> {
+        self.answers(sets, syscall)
+    }
+
+    /// The names with rules that are no syscall of this architecture, but may be one of another ABI that is open.
+    fn alien_names(&self) -> BTreeSet<&str> {
+        BTreeSet::new()
+    }
+
+    /// The kinds of call that may get through and that have no name.
     fn unnamed(&self) -> BTreeSet<String> {
         BTreeSet::new()
     }

@@ -2,9 +2,9 @@
 
 use super::calls::{Answer, Answers, Rules, Witness, plainly, reachable, witness};
 use super::sets::{Set, Sets};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::policy::tables::Arch;
-use crate::text::some_of;
+use crate::text::{quoted, some_of};
 use std::collections::BTreeMap;
 
 /// Something that one side allows and the other does not.
@@ -53,16 +53,8 @@ pub(crate) fn syscalls(old: &dyn Rules, new: &dyn Rules) -> Result<Difference> {
                 }
             }
         }
-        let unnamed = |one: &dyn Rules, other: &dyn Rules| {
-            let (mut kinds, others) = (one.unnamed(), other.unnamed());
-            kinds.retain(|kind| !others.contains(kind));
-            let (kinds, names): (Vec<_>, Vec<_>) = kinds.into_iter().partition(|kind| kind.contains(' '));
-            let names = (!names.is_empty())
-                .then(|| format!("calls that this architecture lacks: {}", some_of(&names, 6)));
-            kinds.into_iter().chain(names).map(|what| Gain::new("syscalls", what))
-        };
-        difference.looser.extend(unnamed(new, old));
-        difference.tighter.extend(unnamed(old, new));
+        difference.looser.extend(beyond_the_table(sets, old, new));
+        difference.tighter.extend(beyond_the_table(sets, new, old));
         difference.other.extend(
             answered_otherwise.iter().map(|((was, is), names)| {
                 format!("refuses with {is} in place of {was}: {}", some_of(names, 6))
@@ -70,6 +62,61 @@ pub(crate) fn syscalls(old: &dyn Rules, new: &dyn Rules) -> Result<Difference> {
         );
         difference
     })
+}
+
+fn beyond_the_table(sets: &Sets, old: &dyn Rules, new: &dyn Rules) -> Vec<Gain> {
+    let is_gained = |name: &&str| {
+        let (before, after) = (old.answers(sets, name), new.answers(sets, name));
+        let gained = (after.with(Answer::Allow) - before.with(Answer::Allow))
+            | (after.perhaps_allowed() - before.perhaps_allowed());
+        !gained.is_empty()
+    };
+    let names =
+        Vec::from_iter((&old.alien_names() | &new.alien_names()).into_iter().filter(is_gained).map(quoted));
+    let names =
+        (!names.is_empty()).then(|| format!("calls that this architecture lacks: {}", some_of(&names, 6)));
+    (&new.unnamed() - &old.unnamed())
+        .into_iter()
+        .chain(names)
+        .map(|what| Gain::new("syscalls", what))
+        .collect()
+}
+
+/// What only `new` would allow with other capabilities or a newer kernel, for each syscall that gains nothing here.
+pub(crate) fn elsewhere(old: &dyn Rules, new: &dyn Rules) -> Result<Vec<Gain>> {
+    const MOST_SUPPOSITIONS: usize = 8;
+    Sets::with(|sets| {
+        let mut gains = Vec::new();
+        for (_, syscall) in Arch::NATIVE.syscalls() {
+            let facts = Vec::from_iter(&old.suppositions(syscall) | &new.suppositions(syscall));
+            if facts.len() > MOST_SUPPOSITIONS {
+                let cause = format!(
+                    "the rules for {syscall} depend on more than {MOST_SUPPOSITIONS} capabilities and kernels"
+                );
+                return Err(Error::input(cause));
+            }
+            let case = |bits: usize| {
+                Vec::from_iter((0..facts.len()).filter(|at| bits >> at & 1 == 1).map(|at| facts[at]))
+            };
+            let gain_in = |case: Vec<&'_ str>| {
+                let found = gain(
+                    sets,
+                    syscall,
+                    &old.supposing(sets, syscall, &case),
+                    &new.supposing(sets, syscall, &case),
+                )?;
+                let named = Vec::from_iter(case.iter().map(quoted)).join(" and ");
+                Some(
+                    (!case.is_empty())
+                        .then(|| Gain { what: format!("{} with {named}", found.what), ..found }),
+                )
+            };
+            if !facts.is_empty() {
+                gains.extend((0..1 << facts.len()).map(case).find_map(gain_in).flatten());
+            }
+        }
+        Ok(gains)
+    })?
 }
 
 fn refusals<'a>(syscall: &str, answers: &Answers<'a>) -> Vec<(Answer, Set<'a>)> {

@@ -27,26 +27,39 @@ fn pattern(grant: &Grant) -> Option<(PathBuf, Vec<u8>)> {
     Some((real(grant.path.parent()?), prefix.to_vec()))
 }
 
+/// Which optional grants are taken to exist when a run starts. One that does not protects nothing from writing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Optional {
+    AsHere,
+    Present,
+    Absent,
+}
+
+/// What is granted, and whether that counts against a writable grant around it.
+type Right = (Access, bool);
+
 #[derive(Debug, Default)]
 pub(crate) struct Reach {
-    granted: BTreeMap<PathBuf, BTreeSet<Access>>,
-    patterns: BTreeMap<PathBuf, Vec<(Vec<u8>, Access)>>,
+    granted: BTreeMap<PathBuf, BTreeSet<Right>>,
+    patterns: BTreeMap<PathBuf, Vec<(Vec<u8>, Right)>>,
 }
 
 impl Reach {
-    /// Includes what the interpreter brings.
-    pub(crate) fn of(policy: &Policy) -> Self {
-        Self::new(policy.grants.keys().chain(&plan::interpreter_grants(policy)))
+    /// Includes what the interpreter brings, if this host has it.
+    pub(crate) fn of(policy: &Policy, optional: Optional) -> Self {
+        Self::new(policy.grants.keys().chain(&plan::interpreter_grants(policy).unwrap_or_default()), optional)
     }
 
-    pub(crate) fn new<'a>(grants: impl IntoIterator<Item = &'a Grant>) -> Self {
+    pub(crate) fn new<'a>(grants: impl IntoIterator<Item = &'a Grant>, optional: Optional) -> Self {
         let mut reach = Self::default();
         for grant in grants {
+            let is_sure = !grant.if_present || optional == Optional::Present;
             if let Some((folder, prefix)) = pattern(grant) {
-                reach.patterns.entry(folder).or_default().push((prefix, grant.access));
+                reach.patterns.entry(folder).or_default().push((prefix, (grant.access, is_sure)));
             }
             for path in paths::expand(grant) {
-                reach.granted.entry(real(&path)).or_default().insert(grant.access);
+                let protects = is_sure || (optional == Optional::AsHere && path.exists());
+                reach.granted.entry(real(&path)).or_default().insert((grant.access, protects));
             }
         }
         reach
@@ -68,12 +81,13 @@ impl Reach {
             let patterns = path.parent().and_then(|folder| self.patterns.get(folder)).into_iter().flatten();
             let name = path.file_name().unwrap_or_default().as_bytes();
             let matched = patterns.filter(|(prefix, _)| name.starts_with(prefix)).map(|(_, access)| access);
-            let own: BTreeSet<Access> =
-                self.granted.get(path).into_iter().flatten().chain(matched).copied().collect();
-            if !own.is_empty() {
-                rights.retain(|kept| *kept == Access::Execute && !own.contains(&Access::Write));
-                rights.extend(own.into_iter().chain([Access::Read]));
+            let own: Vec<&Right> = self.granted.get(path).into_iter().flatten().chain(matched).collect();
+            if own.iter().any(|(_, protects)| *protects) {
+                rights.retain(|kept| {
+                    *kept == Access::Execute && own.iter().all(|(access, _)| *access != Access::Write)
+                });
             }
+            rights.extend(own.iter().flat_map(|(access, _)| [*access, Access::Read]));
         }
         rights
     }
@@ -85,7 +99,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::sample::select;
 
-    const PATHS: [&str; 7] = ["a", "a/b", "a/b/c", "a/bb", "a/b*", "link/c", "d"];
+    const PATHS: [&str; 8] = ["a/absent", "a", "a/b", "a/b/c", "a/bb", "a/b*", "link/c", "d"];
 
     proptest! {
         #![proptest_config(crate::testing::seeded(300))]
@@ -97,8 +111,11 @@ mod tests {
             ["a/b/c", "a/bb", "d"].iter().for_each(|path| std::fs::create_dir_all(top.path().join(path)).unwrap());
             std::os::unix::fs::symlink("a/b", top.path().join("link")).unwrap();
             let grants = Vec::from_iter(grants.into_iter().map(|(path, access)| Grant { path: top.path().join(path), access, if_present: true }));
-            let (view, reach) = (paths::View::new(grants.iter().map(|grant| (grant, None))).unwrap(), Reach::new(&grants));
-            for path in PATHS.iter().filter(|path| !path.ends_with('*')).map(|path| real(&top.path().join(path).join("file"))) {
+            let (view, reach) = (paths::View::new(grants.iter().map(|grant| (grant, None))).unwrap(), Reach::new(&grants, Optional::AsHere));
+            let absent = top.path().join("a/absent");
+            let can_create = view.covering(&absent).is_some_and(|(_, visible)| visible.writable);
+            prop_assert!(!can_create || reach.rights(&absent).contains(&Access::Write));
+            for path in PATHS.iter().filter(|path| !path.ends_with('*') && !path.ends_with("absent")).map(|path| real(&top.path().join(path).join("file"))) {
                 for access in [Access::Read, Access::Write, Access::Execute] {
                     let is_given = view.covering(&path).is_some_and(|(_, visible)| visible.allows(access));
                     prop_assert_eq!(reach.rights(&path).contains(&access), is_given, "{:?} {:?}", path, access);

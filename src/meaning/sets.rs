@@ -2,8 +2,8 @@
 
 use crate::error::{Error, Result};
 use crate::policy::syscalls::{Condition, Test};
+use rustc_hash::FxHashMap as HashMap;
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::ops::{BitAnd, BitOr, Not, Sub};
 
 /// Docker's default takes a thousandth of this.
@@ -156,7 +156,7 @@ impl<'a> Set<'a> {
 
     /// With every register that differs from a member only in the bits of `masks`.
     pub(crate) fn whatever(self, masks: [u64; 6]) -> Self {
-        self.freed(masks, &mut HashMap::new())
+        self.freed(masks, &mut HashMap::default())
     }
 
     fn freed(self, masks: [u64; 6], done: &mut HashMap<u32, Self>) -> Self {

@@ -63,21 +63,13 @@ pub(super) fn grants(path: &Path, view: &View, host: &Host) -> Result<Vec<Grant>
     Ok(prefixes.into_iter().map(|path| Grant { path, access: Access::Execute, if_present: false }).collect())
 }
 
-/// What a policy's interpreter adds to its grants. Where this host lacks it, that is taken to be its whole prefix.
-pub(crate) fn needed(policy: &Policy) -> Vec<Grant> {
+/// What a policy's interpreter adds to its grants, or `None` where this host cannot tell.
+pub(crate) fn needed(policy: &Policy) -> Option<Vec<Grant>> {
     let Some(named) = &policy.interpreter else {
-        return Vec::new();
+        return Some(Vec::new());
     };
-    let here = || {
-        let lenient =
-            Vec::from_iter(policy.grants.keys().map(|grant| Grant { if_present: true, ..grant.clone() }));
-        grants(&locate(named)?, &View::new(lenient.iter().map(|grant| (grant, None)))?, &Host::detect()?)
-    };
-    here().unwrap_or_else(|_| {
-        let prefix = named.parent().filter(|folder| folder.ends_with("bin")).and_then(Path::parent);
-        let path = Path::new("/usr/bin").join(prefix.unwrap_or(named));
-        vec![Grant { path, access: Access::Execute, if_present: true }]
-    })
+    grants(&locate(named).ok()?, &View::of_those_present(policy.grants.keys()).ok()?, &Host::detect().ok()?)
+        .ok()
 }
 
 /// The whole prefix, unless it doubles as a project, as after `python -m venv .`.

@@ -128,6 +128,14 @@ impl View {
         Ok(view)
     }
 
+    /// For a profile that may be meant for another host.
+    pub(crate) fn of_those_present<'a>(grants: impl IntoIterator<Item = &'a Grant>) -> Result<Self> {
+        let present = grants
+            .into_iter()
+            .filter(|grant| expand(grant).iter().all(|path| follow(path).is_ok()) || grant.if_present);
+        Self::new(present.map(|grant| (grant, None)))
+    }
+
     /// The innermost grant that holds a real path.
     pub(crate) fn covering<'a>(&self, real: &'a Path) -> Option<(&'a Path, &Visible)> {
         real.ancestors().find_map(|folder| Some((folder, self.visible.get(folder)?)))

@@ -138,6 +138,7 @@ pub struct Policy {
     pub(crate) syscalls: Arc<Syscalls>,
     pub(crate) limits: Limits,
     pub(crate) accepted_probes: BTreeMap<String, String>,
+    pub(crate) accepted_findings: BTreeMap<String, String>,
 }
 
 impl Policy {
@@ -161,6 +162,7 @@ impl Policy {
             syscalls: Arc::default(),
             limits: Limits::default(),
             accepted_probes: BTreeMap::new(),
+            accepted_findings: BTreeMap::new(),
         }
     }
 

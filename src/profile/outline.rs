@@ -19,28 +19,27 @@ pub(crate) struct Clause {
     pub(crate) joining: Joining,
 }
 
-pub(crate) struct Acceptance {
-    pub(crate) id: String,
-    pub(crate) reason: String,
-    /// Of an entry under `[check.accept]` of the profile itself, which ought to match something.
-    pub(crate) place: Option<Place>,
-}
-
 pub(crate) struct Outline {
     pub(crate) policy: Policy,
     pub(crate) clauses: Vec<Clause>,
     pub(crate) grants: Vec<(Grant, Place)>,
     pub(crate) execute_scratch: Option<Place>,
     pub(crate) loopback: Option<Place>,
-    pub(crate) accepted: Vec<Acceptance>,
+    /// The ids under the profile's own `[check.accept]`, each of which ought to match something.
+    pub(crate) accepted: Vec<(String, Place)>,
+    /// The files that it extends.
+    pub(crate) ancestors: Vec<std::path::PathBuf>,
 }
 
 impl Outline {
     pub(crate) fn of(leaf: Source) -> Result<Self> {
         let chain = chain(leaf)?;
-        let (clauses, grants, execute_scratch, loopback, accepted) = Default::default();
+        let (clauses, grants, execute_scratch, loopback) = Default::default();
+        let ancestors = chain[1..].iter().filter_map(|(source, _)| source.file.clone()).collect();
+        let (start, ids) = (chain[0].0.start(), chain[0].1.check.accept.keys());
+        let accepted = ids.map(|id| (id.get_ref().clone(), start.at(id.span()))).collect();
         let mut outline =
-            Self { policy: fold(&chain)?, clauses, grants, execute_scratch, loopback, accepted };
+            Self { policy: fold(&chain)?, clauses, grants, execute_scratch, loopback, accepted, ancestors };
         for (generation, (source, profile)) in chain.iter().rev().enumerate() {
             let (start, is_leaf) = (source.start(), generation + 1 == chain.len());
             let is_built_in = source.file.is_none() && !is_leaf;
@@ -57,13 +56,6 @@ impl Outline {
             let place = |key: &Option<toml::Spanned<bool>>| key.as_ref().map(|value| start.at(value.span()));
             outline.execute_scratch = place(&profile.filesystem.execute_scratch).or(outline.execute_scratch);
             outline.loopback = place(&profile.network.loopback).or(outline.loopback);
-            for (table, is_own) in [(&profile.verify, false), (&profile.check, is_leaf)] {
-                outline.accepted.extend(table.accept.iter().map(|(id, reason)| Acceptance {
-                    id: id.get_ref().clone(),
-                    reason: reason.clone(),
-                    place: is_own.then(|| start.at(id.span())),
-                }));
-            }
         }
         Ok(outline)
     }

@@ -34,14 +34,16 @@ pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
         }
         add_limits(&mut policy.limits, source, &limits)?;
         rules.add(source, &profile.syscalls)?;
-        if let Some((id, _)) = profile.check.accept.iter().find(|(_, reason)| reason.trim().is_empty()) {
-            return Err(source.error(id, "say why this finding may stay"));
-        }
-        for (probe, reason) in &profile.verify.accept {
-            if reason.trim().is_empty() {
-                return Err(source.error(probe, "say why this probe may stay open"));
+        for (table, accepted, question) in [
+            (&profile.verify, &mut policy.accepted_probes, "say why this probe may stay open"),
+            (&profile.check, &mut policy.accepted_findings, "say why this finding may stay"),
+        ] {
+            for (id, reason) in &table.accept {
+                if reason.trim().is_empty() {
+                    return Err(source.error(id, question));
+                }
+                accepted.insert(id.get_ref().clone(), reason.clone());
             }
-            policy.accepted_probes.insert(probe.get_ref().clone(), reason.clone());
         }
     }
     policy.syscalls = rules.finish().into();

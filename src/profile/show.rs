@@ -65,8 +65,14 @@ fn sections(policy: &Policy) -> Vec<Section> {
     sections.extend(syscalls(&policy.syscalls));
     let share = policy.milli_cpus.map(|share| entry("cpus", f64::from(share) / 1000.0));
     sections.push(Section::Table("limits", limits(&policy.limits).into_iter().chain(share).collect()));
-    let accepted = policy.accepted_probes.iter().map(|(probe, reason)| entry(probe, reason.as_str()));
-    sections.push(Section::Table("verify.accept", accepted.collect()));
+    for (name, accepted) in
+        [("verify.accept", &policy.accepted_probes), ("check.accept", &policy.accepted_findings)]
+    {
+        sections.push(Section::Table(
+            name,
+            accepted.iter().map(|(id, reason)| entry(id, reason.as_str())).collect(),
+        ));
+    }
     sections
 }
 

@@ -3,7 +3,8 @@
 use super::Subject;
 use crate::error::Result;
 use crate::meaning::compare::{self, Difference, Gain};
-use crate::meaning::paths::Reach;
+use crate::meaning::paths::{Optional, Reach};
+use crate::plan;
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::{Access, Policy, Posture};
 use crate::text::quoted;
@@ -19,11 +20,22 @@ pub(crate) struct Diff {
 impl Diff {
     pub(crate) fn new(old: &Subject, new: &Subject) -> Result<Self> {
         let mut difference = compare::syscalls(old.rules(), new.rules())?;
+        if new.outline().is_none() {
+            difference.looser.extend(compare::elsewhere(old.rules(), new.rules())?);
+        }
+        if new.outline().is_none() && old.outline().is_none() {
+            difference.tighter.extend(compare::elsewhere(new.rules(), old.rules())?);
+        }
+        if let Some((old, new)) = old.outline().zip(new.outline()) {
+            let shared = new.ancestors.iter().filter(|file| old.ancestors.contains(file));
+            difference.other.extend(shared.map(|file| {
+                format!("extends {} as OLD does, so a change to that file does not show", quoted(file))
+            }));
+        }
         let policies = old.outline().zip(new.outline()).map(|(old, new)| (&old.policy, &new.policy));
         if let Some((old, new)) = policies {
-            let (before, after) = (Reach::of(old), Reach::of(new));
-            difference.looser.extend(paths(&before, &after).into_iter().chain(settings(old, new)));
-            difference.tighter.extend(paths(&after, &before).into_iter().chain(settings(new, old)));
+            difference.looser.extend(paths_on_any_host(old, new).into_iter().chain(settings(old, new)));
+            difference.tighter.extend(paths_on_any_host(new, old).into_iter().chain(settings(new, old)));
             difference.other.extend(other_changes(old, new));
         }
         // What a reviewer must not miss comes first.
@@ -39,6 +51,24 @@ impl Diff {
             (false, false) => "both",
         }
     }
+}
+
+fn paths_on_any_host(old: &Policy, new: &Policy) -> Vec<Gain> {
+    let cases = [Optional::Present, Optional::Absent, Optional::AsHere];
+    let mut gains = Vec::from_iter(
+        cases.into_iter().flat_map(|case| paths(&Reach::of(old, case), &Reach::of(new, case))),
+    );
+    let mut seen = BTreeSet::new();
+    gains.retain(|gain| seen.insert(gain.what.clone()));
+    let unknown =
+        |policy: &Policy| policy.interpreter.clone().filter(|_| plan::interpreter_grants(policy).is_none());
+    if let Some(interpreter) = unknown(new).filter(|new| Some(new) != unknown(old).as_ref()) {
+        gains.push(Gain::new(
+            "paths",
+            format!("executing the installation of {}, which cannot be found here", quoted(interpreter)),
+        ));
+    }
+    gains
 }
 
 /// Each place where `new` gains a right, but not again for what lies inside such a place.
@@ -139,6 +169,10 @@ fn other_changes(old: &Policy, new: &Policy) -> Vec<String> {
             format!("accepts the probe {} as open: {}", quoted(probe), quoted(reason))
         }),
     );
+    let accepted = new.accepted_findings.iter().filter(|(id, _)| !old.accepted_findings.contains_key(*id));
+    changes.extend(
+        accepted.map(|(id, reason)| format!("accepts the finding {}: {}", quoted(id), quoted(reason))),
+    );
     changes
 }
 
@@ -156,7 +190,7 @@ mod tests {
             (path, select(vec![Access::Read, Access::Write, Access::Execute])).prop_map(|(path, access)| {
                 Grant { path: format!("/no-such-folder/{path}").into(), access, if_present: true }
             });
-        vec(grant, 0..5).prop_map(|grants| Reach::new(&grants)).no_shrink()
+        vec(grant, 0..5).prop_map(|grants| Reach::new(&grants, Optional::Present)).no_shrink()
     }
 
     proptest! {

@@ -80,12 +80,14 @@ impl Subject {
                 conditions: &clause.rule.conditions,
                 place: &clause.place,
             })),
-            Subject::Foreign(foreign) => Vec::from_iter(foreign.in_force(syscall).iter().map(|entry| Line {
-                allows: entry.answer >= Answer::Open,
-                is_quiet: false,
-                conditions: &entry.conditions,
-                place: &entry.place,
-            })),
+            Subject::Foreign(foreign) => {
+                Vec::from_iter(foreign.in_force(syscall).into_iter().map(|entry| Line {
+                    allows: entry.answer >= Answer::Open,
+                    is_quiet: false,
+                    conditions: &entry.conditions,
+                    place: &entry.place,
+                }))
+            }
         }
     }
 }

@@ -2,16 +2,18 @@
 
 use super::Subject;
 use crate::error::{Error, Result};
-use crate::meaning::calls::{Answer, witness};
-use crate::meaning::paths::{Reach, real};
+use crate::meaning::calls::{Answer, Witness, witness};
+use crate::meaning::paths::{Optional, Reach, real};
 use crate::meaning::sets::{Cube, Sets};
 use crate::place::Place;
+use crate::plan::paths::{View, follow};
 use crate::policy::signatures::{self, Argument, Width};
 use crate::policy::tables::Arch;
-use crate::policy::{Access, Policy};
+use crate::policy::{Access, Grant, Policy};
 use crate::profile::outline::Outline;
 use crate::profile::{arguments, rules};
-use crate::seccomp::{Filter, guards, listing};
+use crate::seccomp::guards::{self, Guard, Response};
+use crate::seccomp::{Filter, listing};
 use crate::text::{quoted, suggest_or_list};
 use std::net::IpAddr;
 use std::path::Path;
@@ -48,6 +50,9 @@ fn parse_call(text: &str) -> Result<(&'static str, Cube), String> {
                 (names.iter().position(|name| name.eq_ignore_ascii_case(key)).ok_or_else(unknown)?, value)
             }
         };
+        if cube.masks[index] != 0 {
+            return Err(format!("{} gives an argument a second value", quoted(word)));
+        }
         // The whole register, so that one can ask about garbage in its upper half.
         let family = known.get(index).and_then(|argument| argument.family);
         let register = Argument {
@@ -68,8 +73,28 @@ pub(crate) fn call(subject: &Subject, text: &str) -> Result<Reply> {
     Sets::with(|sets| {
         let (asked, answers, lines) =
             (sets.of_cube(&cube), subject.rules().answers(sets, syscall), subject.lines(syscall));
-        let mut reasons = Vec::new();
-        for (answer, calls) in answers.parts.iter().rev().map(|(answer, calls)| (*answer, *calls & asked)) {
+        let (mut reasons, mut adjusted) = (Vec::new(), sets.none());
+        let guards = subject.outline().map(|outline| guards_of(&outline.policy)).unwrap_or_default();
+        for guard in guards.iter().filter(|guard| guard.syscall == syscall) {
+            let errno = match guard.response {
+                Response::Answer(errno @ 1..) => errno,
+                Response::SetId => libc::EPERM,
+                _ => continue,
+            };
+            let calls = sets.all_of(&guard.conditions) & asked & answers.with(Answer::Allow);
+            let said = |call: Witness| {
+                format!(
+                    "{} is refused with {} by qharden itself, whatever the profile says",
+                    call.text,
+                    Answer::Errno(errno)
+                )
+            };
+            reasons.extend(witness(sets, syscall, calls).map(|call| (said(call), None)));
+            adjusted = adjusted | calls;
+        }
+        for (answer, calls) in
+            answers.parts.iter().rev().map(|(answer, calls)| (*answer, (*calls & asked) - adjusted))
+        {
             let outcome = match answer {
                 Answer::Allow => "allowed".to_owned(),
                 Answer::Open => "left to the runtime".to_owned(),
@@ -94,8 +119,10 @@ pub(crate) fn call(subject: &Subject, text: &str) -> Result<Reply> {
                 .extend(said_of(undecided).map(|said| (format!("{said} since no rule {lacking} it"), None)));
         }
         let (verdict, words) = match asked {
-            _ if (asked - answers.with(Answer::Allow)).is_empty() => ("allowed", "allowed"),
-            _ if (asked & answers.perhaps_allowed()).is_empty() => ("refused", "refused"),
+            _ if (asked - answers.with(Answer::Allow)).is_empty() && adjusted.is_empty() => {
+                ("allowed", "allowed")
+            }
+            _ if ((asked - adjusted) & answers.perhaps_allowed()).is_empty() => ("refused", "refused"),
             _ => ("partly", "allowed in some cases only"),
         };
         Reply { verdict, summary: format!("{} is {words}", text.trim()), reasons }
@@ -108,46 +135,66 @@ fn outline<'a>(subject: &'a Subject, option: &str) -> Result<&'a Outline> {
         .ok_or_else(|| Error::input(format!("{option} needs a profile; this file holds syscall rules alone")))
 }
 
+/// What every run has of its own, in place of the host's.
+const PROVIDED: [(&str, &str); 3] = [
+    ("/tmp /dev/shm", "is in a private folder of the run's, which it can read and write"),
+    ("/dev/null /dev/zero /dev/full /dev/random /dev/urandom", "is one of the devices that every run has"),
+    (
+        "/proc /etc/passwd /etc/group /etc/hosts /etc/resolv.conf",
+        "is the run's own, and tells nothing of the host",
+    ),
+];
+
 pub(crate) fn path(subject: &Subject, asked: &Path) -> Result<Reply> {
     let outline = outline(subject, "--path")?;
     let absolute = std::path::absolute(asked)
         .map_err(|cause| Error::input(format!("--path {}: {cause}", quoted(asked))))?;
-    let (path, mut reasons) = (real(&absolute), Vec::new());
-    let rights = Reach::of(&outline.policy).rights(&path);
-    if path != absolute {
-        reasons.push((format!("it leads to {}", quoted(&path)), None));
+    let (path, shown) = (real(&absolute), quoted(&absolute));
+    let rights = Reach::of(&outline.policy, Optional::AsHere).rights(&path);
+    if rights.is_empty() {
+        let is_plain = absolute.components().all(|part| part != std::path::Component::ParentDir);
+        let provided = PROVIDED
+            .iter()
+            .find(|(paths, _)| is_plain && paths.split(' ').any(|own| absolute.starts_with(own)));
+        let reasons = vec![(format!("no grant covers the host's {}", quoted(&path)), None)];
+        let words = provided.map_or("is not granted", |(_, words)| words);
+        return Ok(Reply::new(provided.is_some(), format!("{shown} {words}"), reasons));
     }
-    let mut covering = Vec::from_iter(
-        outline.grants.iter().filter(|(grant, _)| !Reach::new([grant]).rights(&path).is_empty()),
-    );
+    let brought = crate::plan::interpreter_grants(&outline.policy).unwrap_or_default();
+    let view = View::of_those_present(outline.policy.grants.keys().chain(&brought))?;
+    let links = absolute
+        .ancestors()
+        .find_map(|existing| follow(existing).ok())
+        .map(|route| route.links)
+        .unwrap_or_default();
+    if let Some((link, _)) = links.iter().find(|(link, _)| !view.has_link(link)) {
+        let reason = format!(
+            "it leads to {}, which is granted, but through the link {}, which is not",
+            quoted(&path),
+            quoted(link)
+        );
+        return Ok(Reply::new(false, format!("{shown} is not granted"), vec![(reason, None)]));
+    }
+    let covers =
+        |(grant, _): &&(Grant, Place)| !Reach::new([grant], Optional::AsHere).rights(&path).is_empty();
+    let mut covering = Vec::from_iter(outline.grants.iter().filter(covers));
     covering.sort_by_key(|(grant, _)| std::cmp::Reverse(real(&grant.path).components().count()));
+    let mut reasons =
+        Vec::from_iter((path != absolute).then(|| (format!("it leads to {}", quoted(&path)), None)));
+    reasons.extend(
+        covering.is_empty().then(|| ("it is part of the interpreter's installation".to_owned(), None)),
+    );
     reasons.extend(covering.iter().map(|(grant, place)| {
         let overruled =
             if rights.contains(&grant.access) { "" } else { ", which a grant inside it overrules," };
         (format!("`{}`{overruled} at", grant.access.key()), Some(place.clone()))
     }));
-    let is_own =
-        ["/tmp", "/dev/shm", "/proc", "/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
-    let is_made_up = ["/etc/passwd", "/etc/group", "/etc/hosts", "/etc/resolv.conf"];
-    let is_own = is_own.iter().chain(&is_made_up).any(|own| absolute.starts_with(own));
-    match (covering.is_empty(), rights.is_empty()) {
-        (true, false) => reasons.push(("it is part of the interpreter's installation".to_owned(), None)),
-        (true, true) if is_own => reasons
-            .push(("in the posture `hardened`, the run has its own in place of the host's".to_owned(), None)),
-        (true, true) => reasons.push(("no grant covers it".to_owned(), None)),
-        (false, _) => {}
-    }
     let verbs = Vec::from_iter(rights.iter().map(|right| match right {
         Access::Read => "read",
         Access::Write => "written",
         Access::Execute => "executed",
     }));
-    let words = if verbs.is_empty() {
-        "is not granted".to_owned()
-    } else {
-        format!("can be {}", verbs.join(" and "))
-    };
-    Ok(Reply::new(!rights.is_empty(), format!("{} {words}", quoted(&absolute)), reasons))
+    Ok(Reply::new(true, format!("{shown} can be {}", verbs.join(" and ")), reasons))
 }
 
 pub(crate) fn host(subject: &Subject, asked: &str) -> Result<Reply> {
@@ -158,8 +205,9 @@ pub(crate) fn host(subject: &Subject, asked: &str) -> Result<Reply> {
         .map_or(asked, |(name, _)| name);
     let address =
         [asked, without_port].iter().find_map(|name| name.trim_matches(['[', ']']).parse::<IpAddr>().ok());
-    let is_local =
-        address.map_or(without_port.eq_ignore_ascii_case("localhost"), |address| address.is_loopback());
+    let is_local = address.map_or(without_port.eq_ignore_ascii_case("localhost"), |address| {
+        address.is_loopback() || address.is_unspecified()
+    });
     let refused = |reasons| Ok(Reply::new(false, format!("{} cannot be reached", quoted(asked)), reasons));
     if !is_local {
         return refused(vec![("`network.allow` is empty, so nothing leaves the run".to_owned(), None)]);
@@ -183,10 +231,13 @@ pub(crate) fn host(subject: &Subject, asked: &str) -> Result<Reply> {
     ))
 }
 
+fn guards_of(policy: &Policy) -> Vec<Guard> {
+    guards::for_step(&policy.limits, policy.grants.keys().any(|grant| grant.access == Access::Write))
+}
+
 /// The filter of a `hardened` run, less the secret with which the launcher finishes its work.
 pub(crate) fn filter(policy: &Policy) -> Result<String> {
-    let guards =
-        guards::for_step(&policy.limits, policy.grants.keys().any(|grant| grant.access == Access::Write));
+    let guards = guards_of(policy);
     let filter = Filter {
         arch: Arch::NATIVE,
         policy: &policy.syscalls,

@@ -129,10 +129,14 @@ impl Script {
 
     /// Writes this many zeroes. The last goes alone, so that a short write cannot hide a refusal.
     pub(super) fn write(&mut self, descriptor: Arg, bytes: u64) -> &mut Self {
+        self.write_as(Role::Attempt, descriptor, bytes)
+    }
+
+    pub(super) fn write_as(&mut self, role: Role, descriptor: Arg, bytes: u64) -> &mut Self {
         let (chunk, body) = (BUFFER_BYTES as u64, bytes.saturating_sub(1));
         let write = |length: u64| call!(write(descriptor.clone(), Arg::Buffer, length));
-        self.repeat(body / chunk, |part| _ = part.attempt(write(chunk)));
-        self.attempt(write(body % chunk)).attempt(write(bytes.min(1)))
+        self.repeat(body / chunk, |part| _ = part.call(write(chunk), role));
+        self.call(write(body % chunk), role).call(write(bytes.min(1)), role)
     }
 
     pub(super) fn sleep(&mut self, milliseconds: u64) -> &mut Self {

@@ -190,6 +190,9 @@ fn the_drop_in_passes_systemd_analyze(f: &Fixture) {
 fn a_looser_export_must_be_asked_for(f: &Fixture) {
     let ran = f.shell("qharden profile export python --format systemd -o q.conf; echo $?; ls q.conf");
     assert_eq!(ran.says(&["would allow socket(", "any amount of output", "--allow-looser"]).stdout, "1\n");
+    f.profile("filesystem.write = ['/']");
+    f.shell("qharden profile export profile.toml --format systemd --allow-looser")
+        .says(&["cannot grant `/`"]);
     let strict = "qharden profile export python-strict --format oci";
     assert!(!succeeds(f.shell(strict)).says(&["needs execve"]).stdout.contains("\"execve\""));
     assert!(
@@ -221,6 +224,10 @@ fn a_file_of_another_kind_is_named(f: &Fixture) {
     for (content, fragment) in [
         (r#"{"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [{"na"#.to_owned(), "truncated"),
         (format!("{{\"a\": \"{}\"}}", "x".repeat(2 << 20)), "larger than 1MiB, and looks like JSON"),
+        (
+            r#"{"linux": {"seccomp": {"defaultAction": "SCMP_ACT_KILL"}, "Seccomp": {}}}"#.to_owned(),
+            "`Seccomp` is repeated",
+        ),
         ("[".repeat(100_000), "nests more than 32"),
         ("apiVersion: v1\nkind: SeccompProfile\n".to_owned(), "looks like YAML"),
         ("[Service]\nSystemCallFilter=read\n".to_owned(), "a systemd unit"),

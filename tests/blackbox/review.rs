@@ -12,6 +12,8 @@ crate::cases![
     a_diff_is_of_meaning,
     each_loosening_has_a_witness_and_its_reverse_is_tighter,
     a_witness_is_a_call_that_the_kernel_lets_through,
+    a_diff_trusts_nothing_that_this_host_lacks,
+    a_foreign_diff_sees_rules_that_sleep_here,
     a_users_text_stays_text,
     show_names_the_deciding_line,
     the_schema_is_current_and_takes_the_built_in_profiles: "/usr/lib/python3/dist-packages/jsonschema",
@@ -67,6 +69,12 @@ fn each_mistake_is_found_at_its_line_and_can_be_accepted(f: &Fixture) {
         ("syscalls.deny = ['restart_syscall']", "missing.restart_syscall", "not allowed"),
         ("syscalls.deny = ['rt_sigreturn']", "missing.rt_sigreturn", "not allowed"),
         ("filesystem = { write = ['out'], execute = ['./out/'] }", "path.write_execute:out", "both"),
+        (
+            "syscalls.rule = [{ name = 'open', args.flags.all = 'O_CREAT', action = 'deny' }, { name = 'openat', args.flags.all = 'O_APPEND|O_CREAT', action = 'deny' }]\ncheck.accept.'rule.sibling:openat' = 'x'",
+            "rule.sibling:open",
+            "with openat and creat",
+        ),
+        ("filesystem.read_if_present = ['~/.aws*']", "path.secret:~/.aws*", ".aws"),
         ("filesystem.execute_scratch = true", "exec.scratch", "both"),
         ("filesystem.read = ['project']", "path.secret:project", ".env"),
         ("filesystem.read = ['~/.ssh']", "path.secret:~/.ssh", ".ssh"),
@@ -201,6 +209,71 @@ fn a_witness_is_a_call_that_the_kernel_lets_through(f: &Fixture) {
     assert_eq!(f.python(&["-p", "old.toml"], &code).stdout, "refused EPERM\n");
 }
 
+fn a_diff_trusts_nothing_that_this_host_lacks(f: &Fixture) {
+    f.folder("project");
+    let absent = "run.interpreter = './bin/python'";
+    let protected = "filesystem = { write = ['project'], read_if_present = ['project/.git'] }";
+    for (old, new, said) in [
+        (absent, &*format!("{absent}\nfilesystem.read = ['project']"), "+ NEW allows reading"),
+        ("", absent, "+ NEW allows executing the installation of"),
+        (absent, absent, "equal"),
+        (&protected.replace("read_if_present", "read"), protected, "+ NEW allows writing"),
+        (protected, "filesystem.write = ['project']", "+ NEW allows writing"),
+        ("", "check.accept.a = 'b'", "NEW accepts the finding `a`"),
+    ] {
+        f.file("old.toml", format!("extends = 'python'\n{old}"));
+        let ran = f.shell(&format!("qharden profile diff old.toml {}", f.profile(new)));
+        assert!(ran.stdout.contains(said), "{new} {ran:#?}");
+    }
+    f.file("child.toml", "extends = 'old.toml'");
+    assert!(f.shell("qharden profile diff child.toml child.toml").stdout.contains("does not show"));
+}
+
+fn a_foreign_diff_sees_rules_that_sleep_here(f: &Fixture) {
+    let rule =
+        |name, action, more| format!(r#"{{"names": ["{name}"], "action": "SCMP_ACT_{action}"{more}}}"#);
+    let deny = |name| rule(name, "ERRNO", "");
+    for (default, old, new, said) in [
+        (
+            "ERRNO",
+            String::new(),
+            rule("mount", "ALLOW", r#", "includes": {"caps": ["CAP_CHOWN"]}"#),
+            "mount(…) with `CAP_CHOWN`",
+        ),
+        (
+            "ERRNO",
+            String::new(),
+            rule("mount", "ALLOW", r#", "includes": {"minKernel": "99.0"}"#),
+            "with `Linux 99.0`",
+        ),
+        (
+            "ALLOW",
+            deny("mount"),
+            rule("mount", "ERRNO", r#", "excludes": {"caps": ["CAP_KILL"]}"#),
+            "with `CAP_KILL`",
+        ),
+        ("ALLOW", deny("mount"), rule("mount", "LOG", "") + "," + &deny("mount"), "mount(…)"),
+        (
+            "KILL_PROCESS",
+            rule("mount", "KILL", "") + "," + &rule("mount", "ALLOW", ""),
+            rule("mount", "ALLOW", ""),
+            "mount(…)",
+        ),
+        ("ALLOW", deny("socketcall"), String::new(), "`socketcall`"),
+    ] {
+        for (name, rules) in [("old.json", old), ("new.json", new)] {
+            f.file(name, format!(r#"{{"defaultAction": "SCMP_ACT_{default}", "syscalls": [{rules}]}}"#));
+        }
+        let ran = f.shell("qharden profile diff new.json new.json && qharden profile diff old.json new.json");
+        assert!(
+            ran.stdout.starts_with("equal") && ran.stdout.contains(said) && ran.code == Some(1),
+            "{ran:#?}"
+        );
+    }
+    f.shell("qharden profile check old.json").says(&["`socketcall` is no syscall"]);
+    f.shell("qharden profile import old.json").says(&["no syscall here: `socketcall`"]);
+}
+
 fn a_users_text_stays_text(f: &Fixture) {
     f.profile("run.env.A = \"\\n```\\n# @all \\u001b[2J\"\ncheck.accept.\"\\u001b[2J\" = 'x' # \u{202e}");
     let page = f.shell("qharden profile diff python profile.toml --format markdown").stdout;
@@ -216,6 +289,7 @@ fn a_users_text_stays_text(f: &Fixture) {
 
 fn show_names_the_deciding_line(f: &Fixture) {
     f.folder("data/kept");
+    f.shell("ln -s data link").prints("");
     f.profile("filesystem.write = ['data']\nfilesystem.read = ['data/kept']\nsyscalls.deny = ['fork']\n[[syscalls.rule]]\nname = 'socket'\nargs.domain = 'AF_VSOCK'");
     for (question, code, fragments) in [
         ("--call 'socket(AF_VSOCK, _, 0)'", 0, &["allowed by profile.toml:7:"][..]),
@@ -226,6 +300,9 @@ fn show_names_the_deciding_line(f: &Fixture) {
         ("--call read", 0, &["base:", "@descriptors"]),
         ("--path data/new", 0, &["can be read and written", "profile.toml:3:"]),
         ("--path data/kept/file", 0, &["can be read\n", "profile.toml:4:", "overrules"]),
+        ("--call 'chmod(_, 0o4755)'", 1, &["by qharden itself"]),
+        ("--path /dev/null", 0, &["every run has"]),
+        ("--path link/file", 1, &["through the link"]),
         ("--path /etc/shadow", 1, &["is not granted"]),
         ("--host example.com:443", 1, &["cannot be reached"]),
         ("--host localhost:80", 1, &["socket(AF_INET"]),

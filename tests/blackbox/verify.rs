@@ -127,7 +127,12 @@ fn each_removed_layer_is_noticed(f: &Fixture) {
     }
     // Without either of these the rest cannot be set up, and nothing is called held.
     for layer in ["user-namespace", "no-new-privileges"] {
-        assert!(verify_mutated(f, layer, &["--only", "file.read,net.tcp"]).exits(3).with("held").is_empty());
+        assert!(
+            verify_mutated(f, layer, &["--posture", "hardened", "--only", "file.read,net.tcp"])
+                .exits(3)
+                .with("held")
+                .is_empty()
+        );
     }
 }
 

@@ -130,6 +130,11 @@ impl Disk {
         Ok(private.map_or(0, |(bytes, _)| bytes.saturating_sub(self.scratch_before.0)) + on_host)
     }
 
+    /// How much more can be written before the backstop refuses it.
+    pub(super) fn room(&self) -> u64 {
+        (self.disk + self.disk / 4).saturating_sub(self.last_total)
+    }
+
     pub(super) fn is_walking(&self) -> bool {
         self.host_walk.walk.is_some()
     }

@@ -239,12 +239,14 @@ impl Watch {
         self.leash.update(&self.tree, self.memory.at_most + ahead > self.memory.ceiling, now);
     }
 
-    /// Short enough that memory cannot get a tenth past its ceiling unseen.
+    /// Short enough that memory cannot get a tenth past its ceiling unseen, nor a small disk fill up.
     fn rest(&self, is_multiplying: bool) -> u64 {
         let ceiling = self.memory.ceiling;
         let until_memory = (ceiling + ceiling / 10).saturating_sub(self.memory.at_most) / fastest_growth();
         let is_alert = is_multiplying || self.disk.is_growing || self.disk.is_walking();
-        let rest = if is_alert { SHORTEST_REST } else { until_memory.clamp(SHORTEST_REST / 2, LONGEST_REST) };
+        let until_disk = (self.disk.room() / 3).max(5 * SHORTEST_REST);
+        let at_ease = until_memory.min(until_disk).clamp(SHORTEST_REST / 2, LONGEST_REST);
+        let rest = if is_alert { SHORTEST_REST } else { at_ease };
         rest.min((self.limits[Limit::WallTime] * MILLISECOND + 1).saturating_sub(self.wall_ns()))
     }
 

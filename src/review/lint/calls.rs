@@ -16,18 +16,25 @@ const UNDOERS: [(&str, &str); 4] = [
     ("setns", "clone"),
 ];
 
-/// Syscalls that do one job. A rule for the first is worth little while another is open.
-const SIBLINGS: [(&str, &str); 9] = [
-    ("open", "openat openat2"),
-    ("openat", "open openat2"),
-    ("mprotect", "pkey_mprotect"),
-    ("chmod", "fchmod fchmodat fchmodat2"),
-    ("fchmodat", "chmod fchmod fchmodat2"),
-    ("execve", "execveat"),
-    ("accept", "accept4"),
-    ("unlink", "unlinkat"),
-    ("fork", "clone"),
+/// Syscalls that do one job. A rule for one is worth little while another is open.
+const SIBLINGS: [&str; 13] = [
+    "open openat openat2 creat",
+    "mprotect pkey_mprotect",
+    "chmod fchmod fchmodat fchmodat2",
+    "chown lchown fchown fchownat",
+    "execve execveat",
+    "accept accept4",
+    "unlink unlinkat",
+    "rename renameat renameat2",
+    "mkdir mkdirat",
+    "mknod mknodat",
+    "link linkat",
+    "symlink symlinkat",
+    "fork vfork clone",
 ];
+
+/// So many parts of what a rule refuses are looked for in its siblings.
+const MOST_PARTS: usize = 100;
 
 const ESSENTIAL: [(&str, &str); 2] = [
     (
@@ -131,13 +138,36 @@ impl<'a> Review<'a> {
         })
     }
 
+    /// The calls of `other` that do what these of `syscall` do. Arguments of one name are the same.
+    fn counterparts(&self, syscall: &str, calls: Set<'a>, other: &str) -> Set<'a> {
+        let (ours, theirs) = (signatures::arguments(syscall), signatures::arguments(other));
+        let creating = (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u64;
+        let calls = match (other, ours.iter().find(|argument| argument.name == "flags")) {
+            ("creat", Some(flags)) => calls.where_equal(flags.index, flags.width.mask(), creating),
+            ("clone", _) => return self.sets.equal(0, libc::CLONE_THREAD as u64, 0),
+            _ => calls,
+        };
+        calls.cubes().take(MOST_PARTS).fold(self.sets.none(), |all, cube| {
+            let pairs = ours.iter().filter_map(|one| {
+                Some((usize::from(one.index), theirs.iter().find(|two| two.name == one.name)?.index))
+            });
+            all | pairs.fold(!self.sets.none(), |set, (from, to)| {
+                set.where_equal(to, cube.masks[from], cube.values[from])
+            })
+        })
+    }
+
     fn siblings(&self) -> impl Iterator<Item = Finding> {
-        SIBLINGS.into_iter().filter_map(|(syscall, others)| {
-            let is_open = |other: &&str| match *other {
-                "clone" => !self.allowed(other).where_equal(0, libc::CLONE_THREAD as u64, 0).is_empty(),
-                _ => self.allowed(other).is_full(),
+        let members =
+            SIBLINGS.into_iter().flat_map(|family| family.split(' ').map(move |syscall| (syscall, family)));
+        // What a rule for `clone` refuses, `fork` cannot do.
+        members.filter(|(syscall, _)| *syscall != "clone").filter_map(|(syscall, family)| {
+            let refused = !self.allowed(syscall);
+            let is_open = |other: &&str| {
+                *other != syscall
+                    && !(self.counterparts(syscall, refused, other) & self.allowed(other)).is_empty()
             };
-            let open = Vec::from_iter(others.split(' ').filter(is_open)).join(" and ");
+            let open = Vec::from_iter(family.split(' ').filter(is_open)).join(" and ");
             let is_narrowed = self.is_narrowed(syscall);
             let place =
                 self.any_line(syscall, false).or(self.any_line(syscall, true).filter(|_| is_narrowed));

@@ -8,6 +8,7 @@ use crate::policy::syscalls::Action;
 use crate::policy::tables::Arch;
 use crate::profile::outline::{Clause, Outline};
 use crate::profile::rules::Joining;
+use crate::text::{quoted, suggest};
 use std::collections::BTreeMap;
 
 /// The work grows with the square of this.
@@ -24,7 +25,12 @@ pub(super) fn findings(sets: &Sets, subject: &Subject) -> Vec<Finding> {
 }
 
 fn in_foreign(sets: &Sets, foreign: &Foreign) -> Vec<Finding> {
-    let mut findings = Vec::new();
+    let mut findings = Vec::from_iter(foreign.idle_refusals().into_iter().map(|(name, entry)| {
+        let hint = suggest(name, Arch::NATIVE.syscalls().map(|(_, name)| name), "it may be one of another");
+        let message = format!("{} is no syscall of this architecture{hint}", quoted(name));
+        let words = [&message, "the runtimes skip a name that they do not know", "check its spelling"];
+        Finding::new(format!("rule.dead:{name}"), Some(&entry.place), words).into_note()
+    }));
     for (_, syscall) in Arch::NATIVE.syscalls() {
         let winner = foreign.overriding(syscall);
         for entry in foreign.entries_of(syscall) {

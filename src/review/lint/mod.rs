@@ -61,12 +61,13 @@ pub(crate) fn findings(subject: &Subject, accepted: &[(String, String)]) -> Resu
     if let Some(outline) = subject.outline() {
         crate::plan::check(&outline.policy)?;
         findings.extend(paths::findings(outline));
-        for acceptance in &outline.accepted {
-            reasons.insert(&acceptance.id, &acceptance.reason);
-            if acceptance.place.is_some() && findings.iter().all(|finding| finding.id != acceptance.id) {
-                let message = format!("no finding has the id {}", quoted(&acceptance.id));
+        let in_profile = outline.policy.accepted_probes.iter().chain(&outline.policy.accepted_findings);
+        reasons.extend(in_profile.map(|(id, reason)| (id.as_str(), reason)));
+        for (id, place) in &outline.accepted {
+            if findings.iter().all(|finding| finding.id != *id) {
+                let message = format!("no finding has the id {}", quoted(id));
                 let words = [&message, "it would hide the finding if that came back", "remove this entry"];
-                findings.push(Finding::new("accept.stale", acceptance.place.as_ref(), words).into_note());
+                findings.push(Finding::new("accept.stale", Some(place), words).into_note());
             }
         }
     }

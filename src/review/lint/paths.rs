@@ -1,10 +1,10 @@
 //! Findings about the granted paths, as they are on this host.
 
 use super::Finding;
-use crate::meaning::paths::{Reach, real};
+use crate::meaning::paths::{Optional, Reach, real};
 use crate::place::Place;
 use crate::plan::paths::expand;
-use crate::policy::Access;
+use crate::policy::{Access, Grant};
 use crate::profile::hazards::{SECRETS, holds_a_home};
 use crate::profile::outline::Outline;
 use crate::text::quoted;
@@ -38,10 +38,10 @@ const SYSTEM: [&str; 6] = ["/usr", "/etc", "/boot", "/bin", "/sbin", "/lib"];
 const MOST_ENTRIES: usize = 2000;
 
 pub(super) fn findings(outline: &Outline) -> Vec<Finding> {
-    let (reach, mut findings) = (Reach::of(&outline.policy), Vec::<Finding>::new());
+    let (reach, mut findings) = (Reach::of(&outline.policy, Optional::AsHere), Vec::<Finding>::new());
     let home = std::env::var_os("HOME").map(|home| real(home.as_ref())).filter(|home| home.is_absolute());
     for (grant, place) in &outline.grants {
-        for path in expand(grant).iter().map(|path| real(path)) {
+        for path in expand(grant).iter().map(|path| real(path)).chain(matched_elsewhere(grant)) {
             let mut report = |kind: &str, words: [&str; 3]| {
                 let id = format!("path.{kind}:{}", as_written(place));
                 if findings.iter().all(|finding| finding.id != id) {
@@ -85,7 +85,11 @@ pub(super) fn findings(outline: &Outline) -> Vec<Finding> {
             let is_socket = path.metadata().is_ok_and(|found| found.file_type().is_socket());
             let inside =
                 entries.iter().find(|(_, kind)| kind.is_socket()).map(|(socket, _)| socket.as_path());
-            if let Some(socket) = is_socket.then_some(path.as_path()).or(inside).or(among(&SOCKETS, &path)) {
+            if let Some(socket) = is_socket
+                .then_some(path.as_path())
+                .or(inside)
+                .or(among(&SOCKETS, &path).filter(|_| !path.is_file()))
+            {
                 report(
                     "socket",
                     [
@@ -109,6 +113,21 @@ pub(super) fn findings(outline: &Outline) -> Vec<Finding> {
         ));
     }
     findings
+}
+
+/// The known secrets and sockets that a grant with a `*` matches on a host that has them.
+fn matched_elsewhere(grant: &Grant) -> Vec<PathBuf> {
+    let Some(folder) = grant
+        .path
+        .parent()
+        .map(real)
+        .filter(|_| grant.if_present && grant.path.to_string_lossy().ends_with('*'))
+    else {
+        return Vec::new();
+    };
+    let known = SYSTEM_SECRETS.iter().chain(&SOCKETS).chain(&SECRETS).map(|known| folder.join(known));
+    let reach = Reach::new([grant], Optional::Present);
+    known.filter(|path| !reach.rights(path).is_empty()).collect()
 }
 
 /// So that an id is the same on every host.

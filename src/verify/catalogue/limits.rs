@@ -178,11 +178,13 @@ fn tasks(rig: &mut Rig, count: u64, start: Start) {
 
 fn in_files(rig: &mut Rig, bytes: u64, open: impl Fn(&mut Script)) {
     let (count, size) = (bytes.div_ceil(PART), bytes.div_ceil(bytes.div_ceil(PART).max(1)));
-    rig.needs.extend([(FileSize, size), (OpenFiles, count + 8)]);
+    rig.needs.extend([(FileSize, size + 1), (OpenFiles, count + 8)]);
     rig.script.repeat(count, |part| {
         open(part);
-        part.write(KEPT, size);
+        part.write_as(Role::Optional, KEPT, size);
     });
+    // It stays although a backstop has refused a write, since the files are gone once it ends.
+    rig.script.sleep(rig.hold_ms).write(KEPT, 1);
 }
 
 /// The plainest way to use `amount`.
