@@ -9,6 +9,7 @@ use std::os::unix::process::ExitStatusExt;
 crate::cases![
     python_verifies_with_the_shipped_snippets,
     the_other_built_in_profiles_verify: "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
+    the_other_built_in_profiles_verify_at_full_size: "$QHARDEN_TEST_SLOW" "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
     each_removed_layer_is_noticed: "debug build",
     a_second_layer_is_shown_to_cover_for_the_first: "debug build",
     each_removed_ceiling_is_noticed: "debug build",
@@ -93,11 +94,21 @@ fn python_verifies_with_the_shipped_snippets(f: &Fixture) {
     assert!(verified.probes["limit.cpu_time.children"]["detail"].as_str().unwrap().contains("scaled down"));
 }
 
-fn the_other_built_in_profiles_verify(f: &Fixture) {
+fn verify_the_other_built_in_profiles(f: &Fixture, options: &[&str]) {
     for name in ["base", "c", "cpp", "default", "java", "node", "python-strict", "shell"] {
-        let verified = verify(f, &["-p", name]);
+        let verified = verify(f, &[&["-p", name], options].concat());
         assert_eq!(verified.exits(0).has("usable.start", "held").ran.stderr, "", "{name}");
     }
+}
+
+/// Every probe runs. The ceilings that are scaled down here are those that `python` has, and verifies at full size.
+fn the_other_built_in_profiles_verify(f: &Fixture) {
+    let smaller = "--wall-time 2s --cpu-time 600ms --memory 96MiB --disk 8MiB --file-size 2MiB";
+    verify_the_other_built_in_profiles(f, &smaller.split(' ').collect::<Vec<_>>());
+}
+
+fn the_other_built_in_profiles_verify_at_full_size(f: &Fixture) {
+    verify_the_other_built_in_profiles(f, &[]);
 }
 
 fn each_removed_layer_is_noticed(f: &Fixture) {
