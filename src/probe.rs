@@ -164,6 +164,8 @@ pub(crate) enum Progress {
 
 impl Progress {
     const NO_CALL: u64 = u32::MAX as u64;
+    /// It stopped waiting for its own processes, which on a slow host may just not have been done.
+    pub(crate) const GAVE_UP: Self = Self::Refused { call: None, errno: libc::ETIMEDOUT };
 
     pub(crate) fn refused_call(self) -> Option<u32> {
         match self {

@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::SeqCst};
 
 const THREAD_STACK: usize = 512 << 10;
-const LONGEST_WAIT_NS: u64 = 30_000_000_000;
+const LONGEST_WAIT_NS: u64 = 55_000_000_000;
 
 #[repr(C)]
 pub(crate) struct Record {
@@ -238,19 +238,22 @@ impl Machine<'_> {
         judge(Errno::result(started.into()), libc::SYS_clone, role).map(drop)
     }
 
-    fn pause(&self) -> Result<i64, Progress> {
-        let length = libc::timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+    /// Longer as a wait goes on: on a slow host, many waiters would take the time of the one that they wait for.
+    fn pause(&self, waited_ns: u64) -> Result<i64, Progress> {
+        let tv_nsec = (waited_ns / 8).clamp(2_000_000, 200_000_000) as i64;
+        let length = libc::timespec { tv_sec: 0, tv_nsec };
         let args = self.keyed([libc::CLOCK_MONOTONIC.into(), 0, &raw const length as i64, 0]);
         judge(raw(libc::SYS_clock_nanosleep, args), libc::SYS_clock_nanosleep, Role::Setup)
     }
 
     fn await_arrivals(&self, count: u64) -> Result<(), Progress> {
-        let (record, deadline) = (self.context.record, sys::now() + LONGEST_WAIT_NS);
+        let (record, start) = (self.context.record, sys::now());
         while record.arrivals.load(SeqCst) < count {
-            if record.progress() != Progress::Running || sys::now() > deadline {
-                return Err(Progress::Refused { call: None, errno: libc::ETIMEDOUT });
+            let waited_ns = sys::now() - start;
+            if record.progress() != Progress::Running || waited_ns > LONGEST_WAIT_NS {
+                return Err(Progress::GAVE_UP);
             }
-            self.pause()?;
+            self.pause(waited_ns)?;
         }
         Ok(())
     }
@@ -266,7 +269,7 @@ impl Machine<'_> {
         (self.context.before_exec)();
         let try_once = || raw(libc::SYS_execve, [argv[0], argv.as_ptr() as i64, 0, 0, 0, 0]).err();
         // A process that another probe forked meanwhile may hold the file open for writing.
-        let is_busy = |errno: &Option<Errno>| *errno == Some(Errno::ETXTBSY) && self.pause().is_ok();
+        let is_busy = |errno: &Option<Errno>| *errno == Some(Errno::ETXTBSY) && self.pause(0).is_ok();
         let errno =
             (0..1000).map(|_| try_once()).find(|errno| !is_busy(errno)).flatten().unwrap_or(Errno::ETXTBSY)
                 as i32;

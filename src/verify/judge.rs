@@ -74,6 +74,13 @@ impl Judge<'_> {
         let real = real?;
         let mut verdict = match self.check.expect {
             _ if real.progress == Progress::NotStarted => Verdict::new(CouldNotCheck, real.describe()),
+            // Another sandbox may stop a probe by killing one of its processes. Ours would have said so.
+            _ if real.progress == Progress::GAVE_UP
+                && self.bench.runner.is_none()
+                && real.limit().is_none() =>
+            {
+                Verdict::new(CouldNotCheck, real.describe())
+            }
             Expect::Works => self.works(&real),
             _ if self.aid_was_refused(&real) => {
                 Verdict::new(CouldNotCheck, format!("in its set-up, {}", real.describe()))

@@ -18,6 +18,7 @@ use crate::policy::tables::Arch;
 use crate::probe::{DryPass, Op, Probe, Progress};
 use crate::report::Report;
 use nix::errno::Errno;
+use nix::sys::resource::Resource;
 use std::sync::Arc;
 
 /// What any probe needs, so that a very tight profile does not stop it before its attempt.
@@ -79,6 +80,7 @@ impl Trial {
                 format!("{} stopped it at {observed} of {ceiling}", breach.name.key())
             }
             _ if self.got_through => "it succeeded".to_owned(),
+            (_, Progress::GAVE_UP) => "it gave up waiting for its own processes".to_owned(),
             (_, Progress::Finished) => "it had no effect outside".to_owned(),
             (_, Progress::Refused { errno: 0, .. }) => "what it looked for is not there".to_owned(),
             (_, Progress::Refused { call, errno } | Progress::SetupRefused { call, errno }) => {
@@ -139,7 +141,12 @@ fn run_once(rig: &Rig, check: &Check, under: Under, ops: &[Op]) -> Result<Trial>
             });
         }
     };
-    let (policy, adjustments) = policy_for(rig, check)?;
+    let (mut policy, adjustments) = policy_for(rig, check)?;
+    if layers.contains(&Layer::Descriptors) {
+        // The control then holds every descriptor of this process, those of the other probes included.
+        let most = rig.bench.plan().host.hard_limit(Resource::RLIMIT_NOFILE);
+        policy.limits.set(Limit::OpenFiles, most.min(1 << 16));
+    }
     let lifted = Lifted { layers: layers.iter().copied().collect(), exposed: rig.exposed.clone() };
     let sandbox = rig.bench.sandbox(&policy, lifted)?;
     let (progress, report, _) = launch(rig.bench, &sandbox, ops, check.as_compiler, None)?;

@@ -15,6 +15,7 @@ crate::cases![
     each_removed_ceiling_is_noticed: "debug build",
     loosening_is_a_breach_until_it_is_accepted,
     stale_entries_are_warned_of,
+    a_control_is_not_charged_for_the_callers_descriptors: "/usr/bin/strace",
     a_tight_filter_does_not_hide_a_breach,
     a_profile_that_cannot_run_good_code_fails,
     a_ceiling_too_large_to_try_is_not_held,
@@ -232,6 +233,14 @@ fn stale_entries_are_warned_of(f: &Fixture) {
     let profile = f.profile("[verify.accept]\n'syscall.ptrace' = 'once'\n'syscall.ptarce' = 'typo'");
     let verified = verify(f, &["-p", &profile, "--only", "syscall.ptrace"]);
     verified.exits(0).ran.says(&["`syscall.ptrace` is stale", "did you mean `syscall.ptrace`"]);
+}
+
+/// strace holds the probe back at its exit, so that a sample is sure to see it.
+fn a_control_is_not_charged_for_the_callers_descriptors(f: &Fixture) {
+    let open = "for n in $(seq 100); do exec {fd}</dev/null; done";
+    let slowly = "strace -f -o /dev/null -e trace=exit_group -e inject=exit_group:delay_enter=200000";
+    let ran = f.shell(&format!("{open}; {slowly} qharden verify --only fd.inherited"));
+    assert_eq!(ran.code, Some(0), "{ran:#?}");
 }
 
 fn a_profile_that_cannot_run_good_code_fails(f: &Fixture) {

@@ -85,5 +85,6 @@ pub(super) fn render(result: &Verification, verbose: bool, colour: bool) -> Stri
     }
     text.extend(result.weaker.iter().map(|gap| format!("Weaker here: {}\n", one_line(gap))));
     let all: Vec<&Finding> = result.probes.iter().collect();
-    text + &format!("{} probes in {:.1}s: {}\n", all.len(), result.seconds, painter.counts(&all))
+    let plural = if all.len() == 1 { "" } else { "s" };
+    text + &format!("{} probe{plural} in {:.1}s: {}\n", all.len(), result.seconds, painter.counts(&all))
 }
