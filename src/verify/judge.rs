@@ -76,6 +76,7 @@ impl Judge<'_> {
             _ if real.progress == Progress::NotStarted => Verdict::new(CouldNotCheck, real.describe()),
             // Another sandbox may stop a probe by killing one of its processes. Ours would have said so.
             _ if real.progress == Progress::GAVE_UP
+                && !real.got_through
                 && self.bench.runner.is_none()
                 && real.limit().is_none() =>
             {
