@@ -96,12 +96,7 @@ fn refusal(plan: &Plan, failure: &Failure, step: &Observed) -> Option<Denial> {
         Target::Address(address) if errno == ENETUNREACH || (errno == EACCES && !plan.policy.loopback) => {
             // The stand-in resolv.conf names an address that cannot be reached.
             let name = if address.port() == 53 { "a name lookup".to_owned() } else { address.to_string() };
-            Some(denial(
-                "network",
-                name,
-                "there is no route",
-                "a run can reach only its own loopback".to_owned(),
-            ))
+            Some(denial("network", name, "there is no route", crate::report::denials::NO_ROUTE.to_owned()))
         }
         Target::Path(path, usage) => {
             let (cause, fix) = path_refusal(plan, &step.scratch, path, *usage, errno)?;

@@ -4,10 +4,12 @@ use crate::foreign::export::{self, Format};
 use crate::foreign::{Foreign, Setting, import};
 use crate::meaning::compare;
 use crate::policy::Policy;
+use crate::policy::endpoint::Endpoint;
 use crate::policy::signatures::Width;
 use crate::policy::syscalls::{Action, Call, Condition, Refusal, Rule, Syscalls, Test, Verdict};
 use crate::policy::tables::Arch;
 use crate::profile::source::Source;
+use crate::proxy::http::{self, Framing, Head};
 use crate::review::{Subject, lint};
 use crate::seccomp::{interpret, listing, standalone};
 use crate::task::{self, Language, Lines, Task, humaneval};
@@ -69,6 +71,35 @@ pub fn tasks(data: &[u8]) {
         if let Ok(task) = task {
             assert!(task.id.is_string() || task.id.is_number());
             drop((task.digest(), task.job("token").placed()));
+        }
+    }
+}
+
+/// Any bytes from a program or an upstream are refused, or are passed on as a message that ends where it was taken to.
+pub fn proxy(data: &[u8]) {
+    let message = |mut from: &[u8]| {
+        let (head, mut body) = (Head::request(&mut from).ok()??, Vec::new());
+        let framing = head.framing(Framing::Nothing).ok()?;
+        http::read_body(&mut from, framing, &mut |piece| std::io::Write::write_all(&mut body, piece)).ok()?;
+        Some((head, framing, body, from.len()))
+    };
+    if let Some((head, framing, body, _)) =
+        message(data).filter(|(head, ..)| head.headers.len() < 100 && data.len() < 32 << 10)
+    {
+        let framed = match framing {
+            Framing::Chunked if !body.is_empty() => [http::chunk(&body), http::chunk(&[])].concat(),
+            Framing::Chunked => http::chunk(&[]),
+            _ => body.clone(),
+        };
+        let (again, _, same, unread) =
+            message(&[head.write_request("/", "host", framing), framed].concat()).unwrap();
+        assert_eq!((again.method, same, unread), (head.method, body, 0));
+    }
+    drop((Head::response(&mut &*data), crate::proxy::tunnel::read_hello(&mut &*data)));
+    for word in String::from_utf8_lossy(data).split([' ', '\r', '\n']).take(16) {
+        drop(crate::policy::egress::Upstream::parse(word));
+        if let Ok(endpoint) = Endpoint::single(word, Some(80)) {
+            assert_eq!(Endpoint::single(&endpoint.authority(80), Some(80)), Ok(endpoint));
         }
     }
 }
@@ -149,8 +180,9 @@ mod tests {
     /// What a fuzzer has found is kept among the seeds.
     #[test]
     fn every_target_passes_on_its_seeds() {
-        let names = ["profile", "oci", "firecracker", "tasks", "compiler"];
-        let bodies = [super::profile, super::foreign, super::foreign, super::tasks, super::compiler];
+        let names = ["profile", "oci", "firecracker", "tasks", "compiler", "proxy"];
+        let bodies =
+            [super::profile, super::foreign, super::foreign, super::tasks, super::compiler, super::proxy];
         for (name, body) in names.into_iter().zip(bodies) {
             let seeds =
                 std::fs::read_dir(format!("{}/fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();

@@ -60,6 +60,10 @@ class Sandbox:
         disk: _Limit | None = None,
         output: _Limit | None = None,
         cpus: float | None = None,
+        allow: Iterable[str] = (),
+        environment: str | None = None,
+        connections: int | None = None,
+        traffic: _Limit | None = None,
     ) -> None:
         if profile is not None and (not isinstance(profile, str) or re.search(r"/|\.toml$", profile)):
             profile = os.path.abspath(profile)
@@ -72,11 +76,14 @@ class Sandbox:
             "disk": disk,
             "output": output,
             "cpus": cpus,
+            "connections": connections,
+            "traffic": traffic,
         }
         single = {
             "profile": profile,
             "interpreter": interpreter,
             "posture": posture,
+            "environment": environment,
             "whitespace": whitespace,
         }
         self._options = (
@@ -85,6 +92,7 @@ class Sandbox:
             *(f"--ro={path}" for path in _paths(ro)),
             *(f"--rw={path}" for path in _paths(rw)),
             *(f"--env={key}={value}" for key, value in (env or {}).items()),
+            *(f"--allow={host}" for host in ([allow] if isinstance(allow, str) else allow)),
             *(f"--waive={name}" for name in ([waive] if isinstance(waive, str) else waive)),
         )
 

@@ -1,6 +1,7 @@
 //! Which policy each task runs under.
 
 use crate::error::{Error, Result};
+use crate::host::environments::Environment;
 use crate::launch::Sandbox;
 use crate::policy::Policy;
 use crate::policy::limits::Limit;
@@ -37,11 +38,11 @@ impl Profiles {
 
     pub(crate) fn settings(&self, language: Language) -> Option<&str> {
         let choice = self.choices.get(&language)?;
-        Some(
-            choice.settings.get_or_init(|| {
-                short_digest(format!("{} {}", choice.policy.sha256(), self.whitespace as u8))
-            }),
-        )
+        Some(choice.settings.get_or_init(|| {
+            let built = choice.policy.environment.as_deref().and_then(|name| Environment::load(name).ok());
+            let packages = built.map(|built| built.packages.join(" ")).unwrap_or_default();
+            short_digest(format!("{} {}{packages}", choice.policy.sha256(), self.whitespace as u8))
+        }))
     }
 
     pub(super) fn usual_language(&self) -> Language {

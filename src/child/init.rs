@@ -17,7 +17,7 @@ use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use nix::sys::time::TimeValLike;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
     let setup = prepared.setup;
@@ -41,8 +41,10 @@ pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
 fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd, Scratch), Failure> {
     let (setup, plan) = (prepared.setup, prepared.setup.plan);
     if plan.lifted.keeps(Layer::Descriptors) {
-        close_all_but(&prepared.kept).during(Stage::Descriptors)?;
+        sys::fd::close_all_but(&prepared.kept).during(Stage::Descriptors)?;
     }
+    // SAFETY: this is a fork.
+    plan.secret_variables.iter().for_each(|name| unsafe { sys::environment::wipe(name) });
     let most_descriptors = plan.host.hard_limit(Resource::RLIMIT_NOFILE);
     setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors).during(Stage::Descriptors)?;
 
@@ -68,21 +70,10 @@ fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd
         root::enter(setup, trees)
     })?;
     root::finish_proc(plan)?;
+    network::open_door_to_proxy(setup).during(Stage::Proxy)?;
     scratch.place_files(setup.invocation).during(Stage::Script)?;
     share_sysv_tables(setup).during(Stage::Proc)?;
     Ok((children, scratch))
-}
-
-pub(super) fn close_all_but(kept: &[RawFd]) -> nix::Result<()> {
-    let mut first = 0;
-    for next_kept in kept.iter().map(|descriptor| *descriptor as u32).chain([u32::MAX]) {
-        if first < next_kept {
-            // SAFETY: the owners of these descriptors live in the parent and are never dropped here.
-            unsafe { syscall!(SYS_close_range, first, next_kept - 1, 0) }?;
-        }
-        first = next_kept.saturating_add(1);
-    }
-    Ok(())
 }
 
 fn change_user(Setup { plan, .. }: &Setup) -> nix::Result<()> {

@@ -23,7 +23,7 @@ numbered! {
     /// The part of the set-up that failed.
     Stage {
         Descriptors, Session, Identity, OpenGrant, UseGrant, Root, Entry, Proc, Network, HostName,
-        Scratch, Script, SizeScratch, Fork, Supervise, Limits, Privileges, Landlock, Listener, Seccomp, Cgroup, Exec,
+        Scratch, Script, SizeScratch, Fork, Supervise, Limits, Privileges, Landlock, Listener, Seccomp, Cgroup, Exec, Proxy,
     }
 }
 
@@ -66,6 +66,8 @@ pub(crate) enum Message {
         scratch_bytes: u64,
         scratch_files: u64,
     },
+    /// Comes with the socket on which the proxy is to accept connections.
+    ProxyDoor,
     /// A probe begins, which is as good as an exec.
     Probing,
     AwaitingTracer,
@@ -102,6 +104,7 @@ impl Message {
             Message::Failed(Failure { stage, index, errno }) => [0, stage as u64, index as u64, errno as u64],
             Message::Probing => [6, 0, 0, 0],
             Message::AwaitingTracer => [7, 0, 0, 0],
+            Message::ProxyDoor => [8, 0, 0, 0],
             Message::Here(handle) => [1, handle as u64, 0, 0],
             Message::Started { at, scratch_bytes, scratch_files } => [2, at, scratch_bytes, scratch_files],
             Message::Exited { at, ending: Ending::Exited(code), is_tidy } => {
@@ -127,6 +130,7 @@ impl Message {
             4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32), is_tidy: false },
             5 => Message::Swept { cpu_us: a, largest_resident: b, init_resident: c },
             6 => Message::Probing,
+            8 => Message::ProxyDoor,
             7 => Message::AwaitingTracer,
             _ => return None,
         })

@@ -95,7 +95,7 @@ pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result
 pub(crate) fn hold_user_namespace(supervisor: BorrowedFd) -> nix::Result<Child> {
     use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
     let wait = || {
-        let _ = init::close_all_but(&[supervisor.as_raw_fd()]);
+        let _ = sys::fd::close_all_but(&[supervisor.as_raw_fd()]);
         poll(&mut [PollFd::new(supervisor, PollFlags::POLLIN)], PollTimeout::NONE).map_or(1, |_| 0)
     };
     // SAFETY: the body makes only system calls.
@@ -113,7 +113,7 @@ pub(crate) fn spawn_bystander(
     let wait = || {
         let mut kept = [parent.as_raw_fd(), ready.as_raw_fd()];
         kept.sort_unstable();
-        init::close_all_but(&kept)?;
+        sys::fd::close_all_but(&kept)?;
         ids.map(sys::identity::become_user).transpose()?;
         nix::sys::prctl::set_dumpable(true)?;
         nix::unistd::write(ready, b".")?;

@@ -1,18 +1,20 @@
 //! The run's network namespace. It is the slowest part of the set-up, so a helper makes it on
 //! another core while init builds the root.
 
-use super::message::{During, Failure, Stage};
+use super::Setup;
+use super::message::{During, Failure, Message, Stage};
 use crate::plan::Plan;
+use crate::policy::egress::PROXY;
 use crate::sys::process;
 use crate::sys::{self, fd};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sched::{CloneFlags, sched_getaffinity, sched_getcpu, sched_setaffinity, setns, unshare};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, bind, listen, socket};
 use nix::sys::stat::Mode;
 use nix::unistd::Pid;
 use std::cell::Cell;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 /// Least, first and greatest size of a TCP buffer. The greatest is what a socket is charged for.
 const TCP_BUFFER: &[u8] = b"4096 65536 131072";
@@ -75,4 +77,15 @@ pub(super) fn bound_tcp_buffers(plan: &Plan, proc: BorrowedFd) -> Result<(), Fai
         }
     }
     Ok(())
+}
+
+/// A socket stays in the namespace that it was made in, so the proxy can listen inside and dial from outside.
+pub(super) fn open_door_to_proxy(setup: &Setup) -> nix::Result<()> {
+    if !setup.plan.has_proxy {
+        return Ok(());
+    }
+    let door = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    bind(door.as_raw_fd(), &SockaddrStorage::from(PROXY))?;
+    listen(&door, Backlog::new(256)?)?;
+    setup.tell(Message::ProxyDoor, Some(door.as_fd()))
 }

@@ -2,7 +2,7 @@
 
 use super::message::{During, Failure, Handle, Message, Stage};
 use super::probe::{self, Context, Record};
-use super::{CArray, Prepared, Setup, init};
+use super::{CArray, Prepared, Setup};
 use crate::plan::invocation::Command;
 use crate::plan::layers::Layer;
 use crate::plan::{Plan, Step};
@@ -104,7 +104,7 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
     }
     // The control socket, and the listener after it, close on exec.
     if keeps(Layer::Descriptors) {
-        init::close_all_but(&[0, 1, 2, setup.control.as_raw_fd()]).during(Stage::Descriptors)?;
+        sys::fd::close_all_but(&[0, 1, 2, setup.control.as_raw_fd()]).during(Stage::Descriptors)?;
     }
     SigSet::empty().thread_set_mask().during(Stage::Session)?;
 

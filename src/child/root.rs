@@ -73,6 +73,10 @@ fn stay_on_host(setup: &Setup) -> Result<Scratch, Failure> {
     let path = setup.host_scratch.ok_or(Errno::EINVAL).during(Stage::Scratch)?;
     mkdirat(AT_FDCWD, path, Mode::S_IRWXU).during(Stage::Scratch)?;
     let folder = fd::pin(AT_FDCWD, path).during(Stage::Scratch)?;
+    // With no root of its own to hold this link, node finds it here.
+    if let Some(modules) = &setup.plan.node_modules {
+        symlinkat(modules.as_c_str(), &folder, c"node_modules").during(Stage::Scratch)?;
+    }
     let rights = setup.plan.confinement.as_ref().map_or(0, |confinement| confinement.scratch_rights);
     allow(setup, folder.as_fd(), rights).during(Stage::Landlock)?;
     Ok(Scratch { folder, shared_memory: None })

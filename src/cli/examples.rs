@@ -16,6 +16,7 @@ examples! {
         "qharden run solution.py"
         "qharden run --memory 1GiB --ro data --report report.json train.py"
         "qharden run -p mine.toml --explain solution.py"
+        "qharden run --allow api.example.com:443 fetch.py"
         "qharden run -- sort -n";
     BATCH:
         "qharden batch tasks.jsonl -j 8 -o results.jsonl --html results.html"
@@ -44,6 +45,10 @@ examples! {
     EXPORT:
         "qharden profile export python --format oci -o seccomp.json"
         "qharden profile export python --format systemd --allow-looser";
+    ENV_CREATE:
+        "qharden env create data requirements.txt"
+        "qharden env create web package.json --force"
+        "qharden run --environment data analysis.py";
     COMPLETIONS:
         "qharden completions bash";
     MAN:

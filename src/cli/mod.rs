@@ -3,6 +3,7 @@
 mod batch;
 mod destination;
 mod doctor;
+mod env;
 mod examples;
 mod interrupt;
 mod learn;
@@ -47,6 +48,9 @@ enum Command {
     /// List, show, check, compare and convert profiles
     #[command(subcommand)]
     Profile(profile::Command),
+    /// Build, list and remove sets of approved packages
+    #[command(subcommand)]
+    Env(env::Command),
     /// Print the script that completes qharden's commands in a shell
     #[command(after_help = examples::COMPLETIONS)]
     Completions {
@@ -89,6 +93,7 @@ pub fn main() -> ExitCode {
         Command::Learn(args) => learn::main(args, &words),
         Command::Doctor(args) => doctor::main(args),
         Command::Profile(command) => profile::main(command),
+        Command::Env(command) => env::main(command),
         Command::Completions { shell } => manual::completions(*shell),
         Command::Man { folder } => manual::pages(folder),
     };

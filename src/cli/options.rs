@@ -19,6 +19,12 @@ pub(super) struct Overrides {
     /// Set a variable, or pass on your own value of it
     #[arg(long, value_name = "KEY[=VALUE]")]
     env: Vec<OsString>,
+    /// Let the program reach this host through qharden's proxy
+    #[arg(long, value_name = "HOST:PORT")]
+    allow: Vec<String>,
+    /// Use the packages that `qharden env create` has built under this name
+    #[arg(long, value_name = "NAME")]
+    environment: Option<String>,
     /// Use this interpreter (of a venv, pyenv, conda or nvm) and show its installation read-only
     #[arg(long, value_name = "PATH")]
     interpreter: Option<PathBuf>,
@@ -56,6 +62,12 @@ pub(super) struct Overrides {
     /// Bytes on stdout and stderr together
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     output: Option<String>,
+    /// Connections to the proxy that are open at once
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    connections: Option<String>,
+    /// Bytes to and from other hosts together
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    traffic: Option<String>,
     /// A share of the processors, such as 0.5; needs a cgroup
     #[arg(long, value_name = "COUNT", help_heading = "Limits")]
     cpus: Option<String>,
@@ -81,6 +93,10 @@ impl Overrides {
             let (key, value) = variable(setting)?;
             policy.set_env(key, value)?;
         }
+        for entry in &self.allow {
+            policy.allow_host(entry).map_err(|cause| Error::input(format!("--allow: {cause}")))?;
+        }
+        self.environment.as_deref().map(|name| policy.set_environment(name)).transpose()?;
         if let Some(posture) = &self.posture {
             policy.set_posture(posture.parse::<Posture>()?);
         }
@@ -111,7 +127,7 @@ impl Overrides {
         self.interpreter.is_some()
     }
 
-    fn limits(&self) -> [(Limit, &Option<String>); Limit::ALL.len()] {
+    fn limits(&self) -> [(Limit, &Option<String>); Limit::ALL.len() + Limit::OF_PROXY.len()] {
         [
             (Limit::WallTime, &self.wall_time),
             (Limit::CpuTime, &self.cpu_time),
@@ -121,6 +137,8 @@ impl Overrides {
             (Limit::FileSize, &self.file_size),
             (Limit::Disk, &self.disk),
             (Limit::Output, &self.output),
+            (Limit::Connections, &self.connections),
+            (Limit::Traffic, &self.traffic),
         ]
     }
 }

@@ -36,6 +36,11 @@ NoExecPaths=+/
 ";
 
 pub(super) fn write(policy: &Policy, syscalls: &Syscalls) -> Result<(Vec<u8>, Difference)> {
+    if policy.image.is_some() {
+        return Err(Error::input(
+            "a drop-in would show the host's system in place of filesystem.root; export a profile without it",
+        ));
+    }
     let names: Vec<&'static str> = Sets::with(|sets| {
         let native = syscalls.rules.keys().copied().filter(|name| Arch::NATIVE.number(name).is_some());
         native.filter(|name| !syscalls.answers(sets, name).with(Answer::Allow).is_empty()).collect()
@@ -57,6 +62,10 @@ pub(super) fn write(policy: &Policy, syscalls: &Syscalls) -> Result<(Vec<u8>, Di
     difference.looser.extend(lost.map(|(area, what)| Gain::new(area, what.to_owned())));
     difference.other.push("names no user and no command: set User= and ExecStart= in the unit".to_owned());
     difference.other.extend(policy.compile.as_ref().map(|_| "has no compile step".to_owned()));
+    difference.other.extend(
+        policy.egress.is_open().then(|| "has no proxy, and so no hosts and no credentials".to_owned()),
+    );
+    difference.other.extend(policy.environment.as_ref().map(|_| "has no approved packages".to_owned()));
     let is_unknown = plan::interpreter_grants(policy).is_none();
     difference
         .other

@@ -1,6 +1,7 @@
 //! What this machine offers, as a plain value.
 
 pub(crate) mod cgroup;
+pub(crate) mod environments;
 
 use crate::error::{Context, Error, Lack, Result};
 use crate::sys::{self, process::Ids};

@@ -76,6 +76,7 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         Stage::Entry => &format!("place {entry} in the private root"),
         Stage::Proc => "mount a private /proc",
         Stage::Network => "create the network namespace",
+        Stage::Proxy => "listen for the proxy",
         Stage::HostName => "set the host name",
         Stage::Scratch => "create the scratch folder",
         Stage::Script => "copy the script into the scratch folder",

@@ -19,6 +19,7 @@ use crate::plan::layers::Lifted;
 use crate::plan::{Plan, Tracing};
 use crate::policy::Policy;
 use crate::policy::limits::{Limit, Limits};
+use crate::proxy::{Proxy, Trust};
 use crate::report::{Enforced, Evidence, ProfileId, Report};
 use crate::sys::process::ShortSlices;
 use crate::trace::Trace;
@@ -35,6 +36,7 @@ use watch::{Given, Handles};
 #[derive(Clone)]
 pub struct Sandbox {
     plan: Plan,
+    trust: Trust,
     /// For a host that has since turned out to lack namespaces, a listener, or both.
     fallbacks: Box<[OnceLock<Result<Plan>>; 3]>,
 }
@@ -95,7 +97,9 @@ impl Sandbox {
     }
 
     fn planned(policy: &Policy, lifted: Lifted, tracing: Option<Tracing>) -> Result<Self> {
-        Ok(Self { plan: Plan::new(policy, Host::detect()?, lifted, tracing)?, fallbacks: Box::default() })
+        let plan = Plan::new(policy, Host::detect()?, lifted, tracing)?;
+        plan.require_secrets()?;
+        Ok(Self { plan, trust: Trust::load(&policy.egress)?, fallbacks: Box::default() })
     }
 
     /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
@@ -137,7 +141,7 @@ impl Sandbox {
         let mut stdin = Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?;
         loop {
             let plan = self.current()?;
-            match Self::launch(plan, job, &mut stdin, interrupt) {
+            match self.launch(plan, job, &mut stdin, interrupt) {
                 Err(error) => match error.lack.filter(|lack| plan.can_do_without(*lack)) {
                     Some(lack) => host::remember(lack, &error),
                     None => return Err(error),
@@ -147,8 +151,15 @@ impl Sandbox {
         }
     }
 
-    fn launch(plan: &Plan, job: &Job, stdin: &mut Stdin, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
+    fn launch(
+        &self,
+        plan: &Plan,
+        job: &Job,
+        stdin: &mut Stdin,
+        interrupt: Option<BorrowedFd>,
+    ) -> Result<Outcome> {
         let invocation = plan.invocation(job)?;
+        let proxy = plan.has_proxy.then(|| Proxy::start(plan, &self.trust)).transpose()?;
         let (output, [stdout, stderr]) =
             Output::new(job.streams_output, job.is_disturbed).cannot("create the output pipes")?;
         let cgroups = Cgroup::for_steps(plan, &invocation)?;
@@ -163,6 +174,7 @@ impl Sandbox {
             plan,
             given: Given { init: sandbox.init.pid, cpu_ns: 0, placed, stdin: stdin.copy },
             sandbox,
+            proxy: proxy.as_ref(),
             stdin,
             output,
             interrupt,
@@ -217,6 +229,6 @@ pub(crate) fn enforced(plan: &Plan) -> Enforced {
         landlock_abi: plan.landlock_abi,
         weaker: plan.weaker.clone(),
         fallback: plan.fallback().map(str::to_owned),
-        limits: Limit::ALL.map(|limit| by(limit.key(), is_counted(limit))).into_iter().chain(share).collect(),
+        limits: plan.policy.ceilings().map(|limit| by(limit.key(), is_counted(limit))).chain(share).collect(),
     }
 }

@@ -13,6 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::plan::Plan;
 use crate::plan::invocation::Command;
 use crate::policy::limits::Limit;
+use crate::proxy::{Event, Proxy};
 use crate::report::{Breach, Evidence, Stop, denials};
 use crate::sys::{self, process::Ending};
 use crate::text::quoted;
@@ -33,6 +34,7 @@ const SWEEP_PATIENCE_NS: u64 = 30_000_000_000;
 pub(super) struct Supervisor<'a> {
     pub(super) plan: &'a Plan,
     pub(super) sandbox: Spawned,
+    pub(super) proxy: Option<&'a Proxy>,
     pub(super) stdin: &'a mut Stdin,
     pub(super) cgroups: &'a [Option<Rc<Cgroup>>; 2],
     pub(super) output: Output,
@@ -55,6 +57,7 @@ struct Step<'a> {
     samples: u64,
     ending: Option<Ending>,
     stop: Option<Stop>,
+    over_in_proxy: Option<Breach>,
     /// When init was told to end everything.
     swept_at: Option<u64>,
 }
@@ -64,6 +67,7 @@ enum Source {
     Control,
     InitExit,
     Listener,
+    Proxy,
     Output(usize),
     Stdin,
     Interrupt,
@@ -90,6 +94,7 @@ impl<'a> Supervisor<'a> {
             samples: 0,
             ending: None,
             stop: None,
+            over_in_proxy: None,
             swept_at: None,
         };
         self.output.begin_step(command.step.limits[Limit::Output]);
@@ -145,6 +150,7 @@ impl<'a> Supervisor<'a> {
                 Source::Listener,
                 self.handles.listener.as_ref().filter(|_| is_running).and_then(|fd| readable(fd.as_fd())),
             ),
+            (Source::Proxy, self.proxy.and_then(|proxy| readable(proxy.events()))),
             (Source::Output(STDOUT), self.output.interest(STDOUT)),
             (Source::Output(STDERR), self.output.interest(STDERR)),
             (Source::Stdin, self.stdin.interest().filter(|_| feeds_stdin)),
@@ -176,6 +182,10 @@ impl<'a> Supervisor<'a> {
                     self.stop(step, stop.cannot("answer the program's syscall")?)?;
                 }
             }
+            Source::Proxy => {
+                let breach = self.hear_proxy(step)?;
+                self.stop(step, breach.map(Stop::Breach))?;
+            }
             Source::Output(stream) => {
                 self.output.read(stream).cannot("read the program's output")?;
                 if stream == STDERR {
@@ -201,6 +211,9 @@ impl<'a> Supervisor<'a> {
             };
             match message {
                 Message::Failed(failure) => return Err(failure::of_setup(failure, self.plan, step.command)),
+                Message::ProxyDoor => {
+                    self.proxy.zip(attached).map(|(proxy, door)| proxy.serve(door.as_fd())).transpose()?;
+                }
                 Message::Probing => step.watch.has_execed = true,
                 Message::AwaitingTracer => self.attach_tracer(step)?,
                 Message::Here(handle) => self.handles.set(handle, attached),
@@ -226,6 +239,21 @@ impl<'a> Supervisor<'a> {
                 }
             }
         }
+    }
+
+    /// Takes what the proxy has to tell, but never so much that a flood of refusals would keep the watch waiting.
+    fn hear_proxy(&self, step: &mut Step) -> Result<Option<Breach>> {
+        const MOST_AT_ONCE: usize = 512;
+        for _ in 0..MOST_AT_ONCE {
+            match self.proxy.map(Proxy::next_event).transpose()?.flatten() {
+                Some(Event::Refused(denial)) => step.notified.denials.record(denial),
+                Some(Event::Over(limit, observed)) => {
+                    step.over_in_proxy = step.over_in_proxy.take().or(step.watch.over(limit, observed))
+                }
+                _ => break,
+            }
+        }
+        Ok(step.over_in_proxy.clone())
     }
 
     fn sample(&self, step: &mut Step) -> Result<Option<Breach>> {
@@ -328,6 +356,7 @@ impl<'a> Supervisor<'a> {
             .over(Limit::OpenFiles, planned.limits[Limit::OpenFiles] + 1)
             .filter(|_| step.notified.held_last_descriptor && matches!(ending, Ending::Exited(1..)));
         let breach = breach
+            .or(self.hear_proxy(step)?)
             .or(step.watch.over(Limit::Output, self.output.written))
             .or(unseen_file.or(unseen_descriptors).map(|breach| Breach { certain: false, ..breach }));
         let mut denials = std::mem::take(&mut step.notified.denials);

@@ -17,6 +17,8 @@ pub(super) fn headroom(limit: Limit, is_compile: bool) -> (u64, u64) {
         Limit::FileSize => (4, 16 << 20),
         Limit::Disk => (4, 32 << 20),
         Limit::Output => (4, 1 << 20),
+        Limit::Connections => (2, 256),
+        Limit::Traffic => (4, 256 << 20),
     }
 }
 

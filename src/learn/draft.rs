@@ -73,6 +73,24 @@ impl Start {
                 None,
             )?;
         }
+        if let Some(name) =
+            wanted.environment.as_ref().filter(|_| wanted.environment != inherited.environment)
+        {
+            document.set(&["run"], "environment", &toml_string(name), None)?;
+        }
+        for host in wanted.egress.allow.difference(&inherited.egress.allow) {
+            document.push(&["network"], "allow", &toml_string(&host.to_string()), "given with --allow")?;
+        }
+        for limit in
+            Limit::OF_PROXY.into_iter().filter(|limit| wanted.limits[*limit] != inherited.limits[*limit])
+        {
+            document.set(
+                &["limits"],
+                limit.key(),
+                &toml_string(&limit.unit().exact(wanted.limits[limit])),
+                None,
+            )?;
+        }
         if let Some(compile) = wanted.compile.as_ref().filter(|_| inherited.compile.is_none()) {
             document.set(&["compile"], "command", &words(&compile.command), None)?;
         }

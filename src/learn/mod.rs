@@ -7,6 +7,7 @@ mod draft;
 mod envelope;
 mod floor;
 mod grants;
+mod hosts;
 mod minimize;
 mod permit;
 mod places;

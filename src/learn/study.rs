@@ -7,10 +7,11 @@ use super::tally::{Lens, Need, Omission, Tally, Weight};
 use super::workload::Item;
 use super::{Learned, Problem, Request, ceilings, envelope};
 use crate::error::Result;
+use crate::host::environments::Environment;
 use crate::launch::{Outcome, Sandbox};
 use crate::plan::Tracing;
 use crate::plan::paths::View;
-use crate::policy::{Access, Policy};
+use crate::policy::{Access, Grant, Policy};
 use crate::profile::hazards;
 use crate::report::denials;
 use crate::text::{quoted, toml_string};
@@ -80,6 +81,9 @@ impl<'a> Study<'a> {
         let mut named: Vec<PathBuf> = given.filter_map(|(grant, _)| grant.path.canonicalize().ok()).collect();
         let is_systems = |path: &PathBuf| crate::plan::root::is_system(path) || path.starts_with("/opt");
         named.extend(plan.view.visible.keys().filter(|path| !is_systems(path)).cloned());
+        let packages = plan.policy.environment.as_deref().map(Environment::load).transpose()?;
+        let packages =
+            packages.map(|built| Grant { path: built.folder, access: Access::Execute, if_present: false });
         named.sort();
         named.dedup();
         let mut study = Self {
@@ -91,7 +95,10 @@ impl<'a> Study<'a> {
                 searched: Mutex::default(),
             },
             base_view: View::new(
-                base.iter().flat_map(|base| &base.grants).map(|(grant, origin)| (grant, origin.as_deref())),
+                base.iter()
+                    .flat_map(|base| &base.grants)
+                    .map(|(grant, origin)| (grant, origin.as_deref()))
+                    .chain(packages.iter().map(|grant| (grant, None))),
             )?,
             tally: Tally::default(),
             standards: Vec::new(),
@@ -100,10 +107,12 @@ impl<'a> Study<'a> {
             altered: Problems::default(),
             failed: Problems::default(),
         };
+        let hosts = super::hosts::Hosts::default();
         let standards = vec![Standard::Nothing; request.workload.len()];
         let gathered = Mutex::new((Tally::default(), standards, Problems::default()));
         request.each_item("tracing", |item| {
-            let outcome = request.run(&sandbox, item, false)?;
+            let mut outcome = request.run(&sandbox, item, false)?;
+            hosts.name_those_in(&mut outcome, request, item)?;
             let (tally, standards, failed) = &mut *gathered.lock().expect("no worker panics");
             let problem = super::workload::problem(&outcome);
             let is_learned = problem.is_none() || request.keeps_failed;
@@ -196,7 +205,12 @@ impl<'a> Study<'a> {
                         "left out {shown}, which {who} used, since {why}; to allow it, add it to filesystem.{key}"
                     )
                 }
-                Omission::Network => format!("{who} tried to reach the network, which no run has"),
+                Omission::Network => {
+                    format!("{who} tried to reach the network, and not through the proxy in http_proxy")
+                }
+                Omission::Host(name, fix) => {
+                    format!("left out {}, which {who} asked for and did not reach; {fix}", quoted(name))
+                }
                 Omission::Overflow => {
                     format!("{who} used more paths or calls than a trace keeps, so some are missing")
                 }

@@ -49,6 +49,8 @@ pub(super) enum Omission {
     Call(Shape, Option<String>),
     Path(PathBuf, Access, &'static str),
     Network,
+    /// With the change that would allow it.
+    Host(String, String),
     Overflow,
 }
 
@@ -123,9 +125,15 @@ fn credit<K: Ord>(all: &mut BTreeMap<K, Askers>, keys: BTreeSet<K>, item: &Item,
 impl Tally {
     pub(super) fn add(&mut self, item: &Item, outcome: &Outcome, lens: &Lens, weight: Weight) {
         let (mut needs, mut omissions) = (BTreeSet::new(), BTreeSet::new());
-        omissions.extend(
-            outcome.report.denials.iter().any(|denial| denial.kind == "network").then_some(Omission::Network),
-        );
+        omissions.extend(outcome.report.denials.iter().filter_map(|denial| {
+            match (&*denial.kind, &denial.detail) {
+                ("network" | "credential", Some(_)) => {
+                    Some(Omission::Host(denial.name.clone(), denial.fix.clone()))
+                }
+                ("network", None) => Some(Omission::Network),
+                _ => None,
+            }
+        }));
         for step in &outcome.observed {
             let trace = &step.trace;
             let refused = trace.calls.iter().filter(|(shape, _)| shape.fate == Fate::Refused);

@@ -1,5 +1,6 @@
 //! Finds the interpreter, and the installation that it needs around it.
 
+use super::image::Image;
 use super::paths::{self, View};
 use crate::error::{Error, ErrorKind, Result, describe};
 use crate::host::Host;
@@ -13,16 +14,20 @@ use std::path::{Path, PathBuf};
 /// Never the caller's PATH: which interpreter runs must not depend on who asks.
 pub(super) const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
-pub(super) fn locate(interpreter: &Path) -> Result<PathBuf> {
+pub(crate) fn locate(interpreter: &Path, image: Option<&Image>) -> Result<PathBuf> {
     if interpreter.is_absolute() {
         return Ok(interpreter.to_owned());
     }
     let mut candidates = SYSTEM_PATH.iter().map(|folder| Path::new(folder).join(interpreter));
-    candidates.find(|path| path.is_file()).ok_or_else(|| {
-        let (name, folders) = (quoted(interpreter), SYSTEM_PATH.join(", "));
-        let message = format!("no {name} in {folders}; install it, or name one with --interpreter");
-        Error::new(ErrorKind::NotFound, message)
-    })
+    candidates
+        .find(|path| image.map_or_else(|| path.is_file(), |image| image.find(path).is_some()))
+        .ok_or_else(|| {
+            let of_image =
+                image.map(|image| format!(" of the image {}", quoted(&image.folder))).unwrap_or_default();
+            let (name, folders) = (quoted(interpreter), SYSTEM_PATH.join(", ") + &of_image);
+            let message = format!("no {name} in {folders}; install it, or name one with --interpreter");
+            Error::new(ErrorKind::NotFound, message)
+        })
 }
 
 /// What must be granted beyond `view` for the interpreter at `path` to run.
@@ -65,11 +70,15 @@ pub(super) fn grants(path: &Path, view: &View, host: &Host) -> Result<Vec<Grant>
 
 /// What a policy's interpreter adds to its grants, or `None` where this host cannot tell.
 pub(crate) fn needed(policy: &Policy) -> Option<Vec<Grant>> {
-    let Some(named) = &policy.interpreter else {
+    let Some(named) = policy.interpreter.as_ref().filter(|_| policy.image.is_none()) else {
         return Some(Vec::new());
     };
-    grants(&locate(named).ok()?, &View::of_those_present(policy.grants.keys()).ok()?, &Host::detect().ok()?)
-        .ok()
+    grants(
+        &locate(named, None).ok()?,
+        &View::of_those_present(policy.grants.keys()).ok()?,
+        &Host::detect().ok()?,
+    )
+    .ok()
 }
 
 /// The whole prefix, unless it doubles as a project, as after `python -m venv .`.

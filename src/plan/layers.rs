@@ -28,6 +28,16 @@ pub(crate) enum Layer {
     RootDrop,
     Capabilities,
     NoNewPrivileges,
+    /// The proxy's refusal of a host that is not allowed.
+    Allowlist,
+    /// Its refusal of a private address behind an allowed name.
+    AddressCheck,
+    /// Its demand that a tunnel name the host that it leads to.
+    NameCheck,
+    /// A credential's methods and paths.
+    CredentialScope,
+    /// The masking of a secret that an upstream sends back.
+    Scrubbing,
     Limit(Limit),
 }
 
@@ -62,6 +72,11 @@ impl Layer {
             Layer::RootDrop => "root-drop",
             Layer::Capabilities => "no-capabilities",
             Layer::NoNewPrivileges => "no-new-privileges",
+            Layer::Allowlist => "allowlist",
+            Layer::AddressCheck => "address-check",
+            Layer::NameCheck => "name-check",
+            Layer::CredentialScope => "credential-scope",
+            Layer::Scrubbing => "scrubbing",
             Layer::Limit(limit) => limit.key(),
         }
     }
@@ -81,9 +96,16 @@ impl Layer {
             RootDrop,
             Capabilities,
             NoNewPrivileges,
+            Allowlist,
+            AddressCheck,
+            NameCheck,
+            CredentialScope,
+            Scrubbing,
         ];
-        let mut all =
-            others.into_iter().chain(NAMESPACES.map(|(layer, _)| layer)).chain(crate::Limit::ALL.map(Limit));
+        let mut all = others
+            .into_iter()
+            .chain(NAMESPACES.map(|(layer, _)| layer))
+            .chain(crate::Limit::with_proxys().map(Limit));
         all.find(|layer| layer.name() == name)
     }
 }
@@ -107,10 +129,10 @@ impl Lifted {
 
     /// A lifted ceiling moves out of a probe's reach, and still bounds it.
     pub(super) fn limits(&self, mut limits: Limits) -> Limits {
-        for limit in Limit::ALL.into_iter().filter(|limit| !self.keeps(Layer::Limit(*limit))) {
+        for limit in Limit::with_proxys().filter(|limit| !self.keeps(Layer::Limit(*limit))) {
             let room = match limit {
                 Limit::WallTime | Limit::CpuTime => 30_000,
-                Limit::Processes | Limit::OpenFiles => 64,
+                Limit::Processes | Limit::OpenFiles | Limit::Connections => 64,
                 _ => 128 << 20,
             };
             limits.set(limit, limits[limit] * 3 + room);

@@ -4,7 +4,9 @@
 
 pub(crate) mod backstops;
 mod confinement;
-mod interpreter;
+pub(crate) mod egress;
+pub(crate) mod image;
+pub(crate) mod interpreter;
 pub(crate) mod invocation;
 pub(crate) mod layers;
 pub(crate) mod paths;
@@ -17,17 +19,19 @@ pub(crate) use interpreter::needed as interpreter_grants;
 pub(crate) use tracing::Tracing;
 
 use crate::error::{Context, Error, Lack, Result};
+use crate::host::environments::{Environment, Kind};
 use crate::host::{Host, NOBODY, cgroup};
-use crate::policy::limits::Limits;
+use crate::policy::limits::{Limit, Limits};
 use crate::policy::promise::Promise;
 use crate::policy::tables::Arch;
-use crate::policy::{Grant, Policy, Posture};
+use crate::policy::{Access, Grant, Policy, Posture};
 use crate::seccomp::guards::{self, Guard, LauncherKey};
 use crate::seccomp::{Filter, confined};
 use crate::sys::{self, process::Ids};
 use crate::text::quoted;
 use backstops::{Backstops, Setting};
 use confinement::Confinement;
+use image::Image;
 use landlock::ABI;
 use layers::{Layer, Lifted};
 use nix::sched::CloneFlags;
@@ -73,6 +77,12 @@ pub(crate) struct Plan {
     pub(crate) confinement: Option<Confinement>,
     pub(crate) landlock_abi: Option<u32>,
     pub(crate) has_listener: bool,
+    pub(crate) has_proxy: bool,
+    /// Init blanks these in its copy of the caller's environment.
+    pub(crate) secret_variables: Vec<CString>,
+    pub(crate) node_modules: Option<CString>,
+    /// What the proxy and the approved packages add to the program's environment.
+    variables: Vec<(String, String)>,
     pub(crate) cgroup: Option<cgroup::Parent>,
     pub(crate) key: LauncherKey,
     pub(crate) compile: Option<Step>,
@@ -109,11 +119,23 @@ impl Plan {
         let kernel_abi = require_landlock(policy, posture, &host, &mut weaker)?;
         let landlock_abi = kernel_abi.filter(|_| lifted.keeps(Layer::Landlock));
         let abi = ABI::from(kernel_abi.unwrap_or(0) as i32);
-        let interpreter = policy.interpreter.as_deref().map(interpreter::locate);
-        let view =
-            view(policy, interpreter.as_ref().and_then(|found| found.as_deref().ok()), &host, &lifted)?;
+        require_own_root(policy, posture, &host)?;
+        let image = policy.image.as_deref().map(Image::open).transpose()?;
+        let packages = policy.environment.as_deref().map(Environment::load).transpose()?;
+        let interpreter =
+            match packages.as_ref().map(|packages| packages.interpreter_for(policy)).transpose()?.flatten() {
+                Some(own) => Some(Ok(own)),
+                None => policy.interpreter.as_deref().map(|named| interpreter::locate(named, image.as_ref())),
+            };
+        let found = interpreter.as_ref().and_then(|found| found.as_deref().ok());
+        let view = view(policy, found, image.as_ref(), packages.as_ref(), &host, &lifted)?;
+        if policy.egress.is_open() {
+            egress::check(policy, &view)?;
+        }
         let has_root = posture == Posture::Hardened && lifted.keeps(Layer::MountNamespace);
-        let root = has_root.then(|| root::build(policy, &view, abi, host.is_root, &lifted)).transpose()?;
+        let root = has_root
+            .then(|| root::build(policy, &view, image.as_ref(), abi, host.is_root, &lifted))
+            .transpose()?;
         let confinement = (posture == Posture::Confined)
             .then(|| confinement::build(policy, &view, abi, &host))
             .transpose()?;
@@ -133,6 +155,9 @@ impl Plan {
         );
         let cgroup = find_cgroup(policy, &mut weaker)?;
         let namespaces = lifted.namespaces(namespaces(posture));
+        let has_proxy = policy.egress.is_open() && namespaces.contains(CloneFlags::CLONE_NEWNET);
+        let mut variables = if has_proxy { egress::variables(policy) } else { Vec::new() };
+        variables.extend(packages.iter().flat_map(Environment::variables));
         let random = || sys::random().cannot("get random bytes");
         let key = LauncherKey([random()?, random()?]);
 
@@ -142,7 +167,10 @@ impl Plan {
             other_tasks: other_tasks(namespaces)?,
         };
         let mut step = |limits: &Limits, is_compile: bool| -> Result<Step> {
-            let limits = &backstops::within_hard_limits(lifted.limits(*limits), &host, &mut weaker);
+            // Both steps share one proxy.
+            let mut limits = *limits;
+            Limit::OF_PROXY.into_iter().for_each(|limit| limits.set(limit, policy.limits[limit]));
+            let limits = &backstops::within_hard_limits(lifted.limits(limits), &host, &mut weaker);
             let mut guards = guards::for_step(limits, setting.writes_to_host);
             guards
                 .extend(kernel_abi.filter(|_| confinement.is_some()).into_iter().flat_map(confined::guards));
@@ -167,7 +195,11 @@ impl Plan {
             run: step(&policy.limits, false)?,
             sha256: OnceLock::new(),
             outer_user: if host.is_root { NOBODY } else { host.caller },
-            search_path: search_path(policy),
+            search_path: search_path(policy, packages.as_ref()),
+            has_proxy,
+            secret_variables: egress::secret_variables(policy)?,
+            node_modules: packages.as_ref().and_then(Environment::node_modules).map(c_string).transpose()?,
+            variables,
             root,
             confinement,
             posture,
@@ -228,6 +260,7 @@ impl Plan {
             (OsStr::new("PATH"), &self.search_path),
         ]);
         variables.extend(callers.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
+        variables.extend(self.variables.iter().map(|(key, value)| (OsStr::new(key), OsStr::new(value))));
         variables.extend(self.policy.env.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
         variables.into_iter().map(|(key, value)| c_string([key, value].join(OsStr::new("=")))).collect()
     }
@@ -238,7 +271,26 @@ pub(crate) fn check(policy: &Policy) -> Result<()> {
     let newest = Some(ABI::V10 as u32);
     let mut anywhere = policy.clone();
     anywhere.waived.insert(Promise::Cpus);
+    // It may be built only where the profile is used.
+    anywhere.environment = None;
     Plan::new(&anywhere, Host { landlock_abi: newest, ..Host::detect()? }, Lifted::default(), None).map(drop)
+}
+
+/// Only a network namespace keeps the proxy the one way out, and only a private root can be an image.
+fn require_own_root(policy: &Policy, posture: Posture, host: &Host) -> Result<()> {
+    let key = match (policy.egress.is_open(), &policy.image) {
+        _ if posture == Posture::Hardened => return Ok(()),
+        (true, _) if policy.egress.credentials.is_empty() => "network.allow",
+        (true, _) => "a credential",
+        (false, Some(_)) => "filesystem.root",
+        (false, None) => return Ok(()),
+    };
+    Err(match host.refusal_of(Lack::Namespaces).filter(|_| policy.posture.is_none()) {
+        Some(cause) => {
+            Error::host(format!("{key} needs the hardened posture, and {cause}; see `qharden doctor`"))
+        }
+        None => Error::input(format!("{key} needs the hardened posture, not `{}`", posture.name())),
+    })
 }
 
 fn require_landlock(
@@ -294,30 +346,72 @@ fn namespaces(posture: Posture) -> CloneFlags {
     }
 }
 
-fn view(policy: &Policy, interpreter: Option<&Path>, host: &Host, lifted: &Lifted) -> Result<View> {
-    let granted = || policy.grants.iter().map(|(grant, origin)| (grant, origin.as_deref()));
-    let view = View::new(granted())?;
-    let more = interpreter.map(|path| interpreter::grants(path, &view, host)).transpose()?;
-    let exposed = lifted.exposed.iter().filter(|_| !lifted.keeps(Layer::PrivateRoot));
-    let exposed =
-        exposed.map(|(path, access)| Grant { path: path.clone(), access: *access, if_present: false });
-    let more: Vec<Grant> = more.into_iter().flatten().chain(exposed).collect();
-    if more.is_empty() {
-        Ok(view)
-    } else {
-        View::new(granted().chain(more.iter().map(|grant| (grant, None))))
+fn view(
+    policy: &Policy,
+    interpreter: Option<&Path>,
+    image: Option<&Image>,
+    packages: Option<&Environment>,
+    host: &Host,
+    lifted: &Lifted,
+) -> Result<View> {
+    let mut granted = Vec::new();
+    for (grant, origin) in &policy.grants {
+        if image.map_or(Ok(true), |image| image.leaves(grant))? {
+            granted.push((grant, origin.as_deref()));
+        }
     }
+    let mut view = View::new(granted.iter().copied())?;
+    let plain = |path: &Path, access: Access| Grant { path: path.to_owned(), access, if_present: false };
+    let mut more = Vec::from_iter(packages.map(|packages| plain(&packages.folder, Access::Execute)));
+    // A venv is no use without the Python that it was made from, whichever interpreter the profile has.
+    let base =
+        packages.filter(|packages| packages.kind == Kind::Python).map(|packages| packages.base.as_path());
+    // Install scripts have had the build, so no link in it may decide what is granted.
+    let interpreter =
+        interpreter.filter(|path| packages.is_none_or(|packages| !path.starts_with(&packages.folder)));
+    for path in interpreter
+        .into_iter()
+        .chain(base)
+        .filter(|path| image.is_none_or(|image| image.find(path).is_none()))
+    {
+        more.extend(interpreter::grants(path, &view, host)?);
+    }
+    more.retain(|grant| image.is_none() || !Image::replaces(&grant.path));
+    let exposed = lifted.exposed.iter().filter(|_| !lifted.keeps(Layer::PrivateRoot));
+    more.extend(exposed.map(|(path, access)| plain(path, *access)));
+    if !more.is_empty() {
+        view = View::new(granted.into_iter().chain(more.iter().map(|grant| (grant, None))))?;
+    }
+    for fixed in
+        image.map(|image| image.folder.as_path()).into_iter().chain(packages.map(|packages| packages.home()))
+    {
+        if let Some(folder) =
+            view.writable().find(|folder| folder.starts_with(fixed) || fixed.starts_with(folder))
+        {
+            let (folder, fixed) = (quoted(folder), quoted(fixed));
+            return Err(Error::input(format!(
+                "through {folder} the program could change {fixed}; grant another folder"
+            )));
+        }
+    }
+    // Node looks for node_modules in each folder above the script.
+    view.links.extend(
+        packages.and_then(Environment::node_modules).map(|modules| ("/node_modules".into(), modules)),
+    );
+    Ok(view)
 }
 
-/// A chosen interpreter's folder comes first, so that its neighbours (pip, javac) match it.
-fn search_path(policy: &Policy) -> OsString {
-    if let Some(path) = policy.env.get(OsStr::new("PATH")) {
-        return path.clone();
-    }
+/// A chosen interpreter's folder comes before the system's, so that its neighbours (pip, javac) match it.
+fn search_path(policy: &Policy, packages: Option<&Environment>) -> OsString {
     let chosen = policy.interpreter.as_deref().and_then(Path::parent).map(Path::as_os_str);
     let system = interpreter::SYSTEM_PATH.map(OsStr::new);
     let chosen = chosen.filter(|folder| !folder.is_empty() && !system.contains(folder));
-    chosen.into_iter().chain(system).collect::<Vec<_>>().join(OsStr::new(":"))
+    let usual = match policy.env.get(OsStr::new("PATH")) {
+        Some(path) => return path.clone(),
+        None => chosen.into_iter().chain(system).map(OsString::from),
+    };
+    let own = packages.into_iter().flat_map(Environment::programs).map(OsString::from);
+    own.chain(usual).collect::<Vec<_>>().join(OsStr::new(":"))
 }
 
 /// In a user namespace the kernel counts only init besides the program; outside, all of the user's tasks.

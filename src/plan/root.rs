@@ -1,12 +1,14 @@
 //! The private root, as an ordered list of things to create and mount, and its Landlock rules.
 
+use super::image::Image;
 use super::layers::{Layer, Lifted};
 use super::paths::{View, Visible};
 use super::rights::{self, reading, writing};
 use super::{HOST_NAME, INNER_USER, SCRATCH, c_string};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::policy::Policy;
 use crate::sys::process::Ids;
+use crate::text::quoted;
 use landlock::{ABI, Access, AccessFs, BitFlags};
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use nix::unistd::AccessFlags;
@@ -78,7 +80,14 @@ struct Builder<'a> {
     created: BTreeSet<PathBuf>,
 }
 
-pub(super) fn build(policy: &Policy, view: &View, abi: ABI, as_root: bool, lifted: &Lifted) -> Result<Root> {
+pub(super) fn build(
+    policy: &Policy,
+    view: &View,
+    image: Option<&Image>,
+    abi: ABI,
+    as_root: bool,
+    lifted: &Lifted,
+) -> Result<Root> {
     let mut builder = Builder { root: Root::default(), view, abi, lifted, created: BTreeSet::new() };
     builder.root.top_rights = AccessFs::ReadDir as u64;
     builder.private_folders(policy.execute_scratch)?;
@@ -92,6 +101,7 @@ pub(super) fn build(policy: &Policy, view: &View, abi: ABI, as_root: bool, lifte
             builder.create(link, Node::Link(c_string(target)?), BitFlags::EMPTY)?;
         }
     }
+    image.map(|image| builder.image(image, Path::new("/"))).transpose()?;
     Ok(builder.root)
 }
 
@@ -192,6 +202,46 @@ impl Builder<'_> {
             let path = Path::new(path);
             if self.view.covering(path).is_none() && !self.view.links.contains_key(path) {
                 self.create(path, Node::File(content.into()), AccessFs::ReadFile.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Mounts what a folder of the image holds. Where the run has something of its own inside an entry, no mount
+    /// point could be made in it, so that entry is taken apart in turn.
+    fn image(&mut self, image: &Image, folder: &Path) -> Result<()> {
+        for (path, source, kind) in image.entries(folder)? {
+            let is_private = ["/dev", "/proc", "/sys", SCRATCH].map(Path::new).contains(&path.as_path());
+            let is_taken = self.view.visible.contains_key(&path) || self.view.links.contains_key(&path);
+            match self.created.contains(&path) {
+                _ if is_private || is_taken || is_provided(&path) => {}
+                true if kind.is_dir() => self.image(image, &path)?,
+                true => {
+                    let cause = "is no folder in the image, so nothing can be granted inside it";
+                    return Err(Error::input(format!("{} {cause}", quoted(&path))));
+                }
+                false if kind.is_symlink() => {
+                    let target = std::fs::read_link(&source)
+                        .map_err(|cause| Error::input(format!("{}: {cause}", quoted(&source))))?;
+                    self.create(&path, Node::Link(c_string(target)?), BitFlags::EMPTY)?;
+                }
+                false if kind.is_dir() || kind.is_file() => {
+                    let visible = Visible { writable: false, executable: true, kind, owner: INNER_USER };
+                    self.create(
+                        &path,
+                        if kind.is_dir() { Node::Folder } else { Node::File(Vec::new()) },
+                        BitFlags::EMPTY,
+                    )?;
+                    let node = self.bind(&source, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV, None)?;
+                    // An image has files, such as /etc/shadow, that are closed to its users.
+                    self.root
+                        .binds
+                        .last_mut()
+                        .into_iter()
+                        .for_each(|bind| bind.needed = AccessFlags::empty());
+                    self.push(&path, node, rights::of_grant(&visible, self.abi))?;
+                }
+                false => {}
             }
         }
         Ok(())

@@ -25,9 +25,14 @@ pub enum Limit {
     Disk,
     /// Bytes on stdout and stderr together.
     Output,
+    /// Connections to the proxy that are open at once.
+    Connections,
+    /// Bytes to and from other hosts together.
+    Traffic,
 }
 
 impl Limit {
+    /// Those of every run.
     pub(crate) const ALL: [Limit; 8] = [
         Limit::WallTime,
         Limit::CpuTime,
@@ -38,6 +43,13 @@ impl Limit {
         Limit::Disk,
         Limit::Output,
     ];
+
+    /// Those that only a run with a proxy has.
+    pub(crate) const OF_PROXY: [Limit; 2] = [Limit::Connections, Limit::Traffic];
+
+    pub(crate) fn with_proxys() -> impl Iterator<Item = Limit> + Clone {
+        Self::ALL.into_iter().chain(Self::OF_PROXY)
+    }
 
     /// The key under `[limits]` in a profile.
     pub fn key(self) -> &'static str {
@@ -50,14 +62,20 @@ impl Limit {
             Limit::FileSize => "file_size",
             Limit::Disk => "disk",
             Limit::Output => "output",
+            Limit::Connections => "connections",
+            Limit::Traffic => "traffic",
         }
     }
 
     pub(crate) fn keyed(key: &str) -> Result<Self, String> {
         use crate::text::{quoted, suggest_or_list};
-        let found = Self::ALL.into_iter().find(|limit| limit.key() == key.replace('-', "_"));
+        let found = Self::with_proxys().find(|limit| limit.key() == key.replace('-', "_"));
         found.ok_or_else(|| {
-            format!("unknown limit {}{}", quoted(key), suggest_or_list(key, &Self::ALL.map(Self::key)))
+            format!(
+                "unknown limit {}{}",
+                quoted(key),
+                suggest_or_list(key, &Vec::from_iter(Self::with_proxys().map(Self::key)))
+            )
         })
     }
 
@@ -68,8 +86,8 @@ impl Limit {
     pub(crate) fn unit(self) -> Unit {
         match self {
             Limit::WallTime | Limit::CpuTime => Unit::Time,
-            Limit::Processes | Limit::OpenFiles => Unit::Count,
-            Limit::Memory | Limit::FileSize | Limit::Disk | Limit::Output => Unit::Size,
+            Limit::Processes | Limit::OpenFiles | Limit::Connections => Unit::Count,
+            Limit::Memory | Limit::FileSize | Limit::Disk | Limit::Output | Limit::Traffic => Unit::Size,
         }
     }
 
@@ -80,7 +98,8 @@ impl Limit {
             Limit::Memory => 1 << 20..=1 << 50,
             Limit::Processes => 1..=1 << 20,
             Limit::OpenFiles => 4..=1 << 20,
-            Limit::FileSize | Limit::Disk | Limit::Output => 0..=1 << 50,
+            Limit::FileSize | Limit::Disk | Limit::Output | Limit::Traffic => 0..=1 << 50,
+            Limit::Connections => 1..=4096,
         }
     }
 
@@ -96,12 +115,19 @@ impl Limit {
 }
 
 /// A value for every ceiling; no run goes without one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub(crate) struct Limits([u64; Limit::ALL.len()]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits([u64; Limit::ALL.len() + Limit::OF_PROXY.len()]);
+
+/// For a policy's digest, which the proxy's ceilings enter only where there is a proxy.
+impl Serialize for Limits {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0[..Limit::ALL.len()].serialize(serializer)
+    }
+}
 
 impl Default for Limits {
     fn default() -> Self {
-        Limits(Limit::ALL.map(|limit| match limit {
+        let usual = |limit| match limit {
             Limit::WallTime => 10_000,
             Limit::CpuTime => 8_000,
             Limit::Memory => 512 << 20,
@@ -110,12 +136,17 @@ impl Default for Limits {
             Limit::FileSize => 16 << 20,
             Limit::Disk => 64 << 20,
             Limit::Output => 1 << 20,
-        }))
+            Limit::Connections => 256,
+            Limit::Traffic => 256 << 20,
+        };
+        let mut limits = Limits::ZERO;
+        Limit::with_proxys().for_each(|limit| limits.set(limit, usual(limit)));
+        limits
     }
 }
 
 impl Limits {
-    pub(crate) const ZERO: Limits = Limits([0; Limit::ALL.len()]);
+    pub(crate) const ZERO: Limits = Limits([0; Limit::ALL.len() + Limit::OF_PROXY.len()]);
 
     pub(crate) fn raise(&mut self, limit: Limit, value: u64) {
         self.set(limit, self[limit].max(value));

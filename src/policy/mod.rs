@@ -1,6 +1,8 @@
 //! A profile with inheritance and groups resolved: validated, canonical and hashable.
 
 pub(crate) mod constants;
+pub(crate) mod egress;
+pub(crate) mod endpoint;
 pub(crate) mod limits;
 pub(crate) mod promise;
 pub(crate) mod signatures;
@@ -10,6 +12,8 @@ pub(crate) mod units;
 
 use crate::error::{Error, Result};
 use crate::text::{quoted, suggest_or_list};
+use egress::Egress;
+use endpoint::Endpoint;
 use limits::{Limit, Limits};
 use promise::Promise;
 use serde::{Deserialize, Serialize};
@@ -107,6 +111,17 @@ fn path_bytes<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok,
     }
 }
 
+/// Where the common systems keep the authorities that a TLS client trusts.
+const TRUST_STORES: [&str; 7] = [
+    "/etc/ssl/certs",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/openssl.cnf",
+    "/etc/pki/tls/certs",
+    "/etc/pki/tls/cert.pem",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/ca-certificates/extracted",
+];
+
 /// The step that builds a script before it runs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct Compile {
@@ -135,6 +150,11 @@ pub struct Policy {
     pub(crate) grants: BTreeMap<Grant, Option<String>>,
     pub(crate) execute_scratch: bool,
     pub(crate) loopback: bool,
+    pub(crate) egress: Egress,
+    /// The name of a set of approved packages.
+    pub(crate) environment: Option<String>,
+    /// An unpacked image that stands in for the host's system.
+    pub(crate) image: Option<PathBuf>,
     pub(crate) syscalls: Arc<Syscalls>,
     pub(crate) limits: Limits,
     pub(crate) accepted_probes: BTreeMap<String, String>,
@@ -159,6 +179,9 @@ impl Policy {
             grants: BTreeMap::new(),
             execute_scratch: false,
             loopback: true,
+            egress: Egress::default(),
+            environment: None,
+            image: None,
             syscalls: Arc::default(),
             limits: Limits::default(),
             accepted_probes: BTreeMap::new(),
@@ -190,6 +213,31 @@ impl Policy {
             .map_err(|cause| Error::input(format!("cannot grant {}: {cause}", quoted(path))))?;
         self.grants.insert(Grant { path, access, if_present: false }, None);
         Ok(self)
+    }
+
+    /// Lets the program reach `"host:port"` through qharden's proxy, and shows it the system's trusted certificates.
+    pub fn allow_host(&mut self, entry: &str) -> Result<&mut Self> {
+        self.egress.allow.insert(Endpoint::pattern(entry).map_err(Error::input)?);
+        Ok(self.with_trust_stores())
+    }
+
+    pub(crate) fn with_trust_stores(&mut self) -> &mut Self {
+        for path in TRUST_STORES {
+            let grant = Grant { path: path.into(), access: Access::Read, if_present: true };
+            self.grants.entry(grant).or_insert_with(|| Some("network.allow".to_owned()));
+        }
+        self
+    }
+
+    /// Gives the program the packages that `qharden env create` has built under this name, read-only.
+    pub fn set_environment(&mut self, name: &str) -> Result<&mut Self> {
+        self.environment = Some(plain_name(name, "an environment").map_err(Error::input)?.to_owned());
+        Ok(self)
+    }
+
+    /// The ceilings that its runs can meet.
+    pub(crate) fn ceilings(&self) -> impl Iterator<Item = Limit> {
+        Limit::with_proxys().filter(|limit| self.egress.is_open() || !Limit::OF_PROXY.contains(limit))
     }
 
     /// Sets a variable in the program's environment.
@@ -254,7 +302,29 @@ impl Policy {
             &*self.syscalls,
             self.limits,
         );
-        let canonical = serde_json::to_vec(&meaning).expect("every map has string keys");
-        Sha256::digest(canonical).iter().map(|byte| format!("{byte:02x}")).collect()
+        // Each of these enters only where it is used, so that stored results keep their digests.
+        let egress =
+            self.egress.is_open().then(|| (&self.egress, Limit::OF_PROXY.map(|limit| self.limits[limit])));
+        let image = self.image.as_deref().map(Path::as_os_str);
+        let canonical = match (egress, &self.environment, image) {
+            (None, None, None) => serde_json::to_vec(&meaning),
+            more => serde_json::to_vec(&(meaning, more)),
+        };
+        hex_digest(canonical.expect("every map has string keys"))
     }
+}
+
+pub(crate) fn hex_digest(content: impl AsRef<[u8]>) -> String {
+    Sha256::digest(content).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A name that is safe in a path and in a URL.
+pub(crate) fn plain_name<'a>(name: &'a str, of: &str) -> Result<&'a str, String> {
+    let is_plain = name.len() <= 64
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    let rule = "up to 64 letters, digits, `.`, `_` and `-`, and starts with a letter or a digit";
+    is_plain
+        .then_some(name)
+        .ok_or_else(|| format!("the name of {of} is {rule}, which {} is not", quoted(name)))
 }

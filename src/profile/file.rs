@@ -29,6 +29,9 @@ pub(super) struct Profile {
     pub(super) compile: Option<Spanned<Compile>>,
     pub(super) filesystem: Filesystem,
     pub(super) network: Network,
+    /// Secrets that qharden adds to requests, and that the program never sees. Each replaces the parent's of its name.
+    #[schemars(with = "BTreeMap<String, Credential>")]
+    pub(super) credentials: BTreeMap<Text, Credential>,
     pub(super) syscalls: Syscalls,
     /// Ceilings for the whole run, not for each process.
     #[schemars(schema_with = "schema::run_limits")]
@@ -52,6 +55,9 @@ pub(super) struct Run {
     /// Variables. Nothing else of the caller's environment gets in.
     #[schemars(with = "BTreeMap<String, String>")]
     pub(super) env: BTreeMap<Text, String>,
+    /// Approved packages: a name that was given to `qharden env create`.
+    #[schemars(with = "String")]
+    pub(super) environment: Option<Text>,
     /// How many processors the program is told of.
     #[schemars(with = "i64", range(min = 1, max = 1024))]
     pub(super) cpu_count: Option<Spanned<i64>>,
@@ -79,6 +85,9 @@ pub(super) struct Compile {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a [filesystem] table")]
 pub(super) struct Filesystem {
+    /// An unpacked image, which is the read-only root in place of the host's system.
+    #[schemars(with = "String")]
+    pub(super) root: Option<Text>,
     /// Files to read and folders to list.
     #[schemars(with = "Vec<String>")]
     pub(super) read: Vec<Text>,
@@ -115,12 +124,45 @@ impl Filesystem {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a [network] table")]
 pub(super) struct Network {
-    /// Empty: this version lets nothing out.
-    #[schemars(with = "Vec<String>", length(max = 0))]
+    /// What the proxy lets through, as "host:port" or "*.domain:port". Empty means no way out.
+    #[schemars(with = "Vec<String>")]
     pub(super) allow: Vec<Text>,
     /// Whether the run has a loopback interface of its own.
     #[schemars(with = "bool")]
     pub(super) loopback: Option<Spanned<bool>>,
+}
+
+/// A secret, and the one place that it is sent to.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a [credentials.NAME] table")]
+pub(super) struct Credential {
+    /// The caller's variable that holds the secret.
+    #[schemars(with = "String")]
+    pub(super) from_env: Option<Text>,
+    /// Or the file that does.
+    #[schemars(with = "String")]
+    pub(super) from_file: Option<Text>,
+    /// The URL that the program's base URL stands for, such as "https://api.openai.com/v1".
+    #[schemars(with = "String")]
+    pub(super) upstream: Option<Text>,
+    /// What is added to each request: "Authorization: Bearer {secret}" unless set.
+    #[schemars(with = "String")]
+    pub(super) header: Option<Text>,
+    /// The only methods allowed.
+    #[schemars(with = "Vec<String>", length(min = 1))]
+    pub(super) methods: Option<Vec<Text>>,
+    /// The only paths allowed, as prefixes below the upstream's URL.
+    #[schemars(with = "Vec<String>", length(min = 1))]
+    pub(super) paths: Option<Vec<Text>>,
+    /// A PEM file of the authorities to trust for this upstream, in place of the host's.
+    #[schemars(with = "String")]
+    pub(super) ca: Option<Text>,
+    /// The program's variable for the base URL: NAME_BASE_URL unless set.
+    #[schemars(with = "String")]
+    pub(super) url_env: Option<Text>,
+    /// The program's variable for the placeholder: that of `from_env`, or NAME_API_KEY, unless set.
+    #[schemars(with = "String")]
+    pub(super) key_env: Option<Text>,
 }
 
 /// Anything not allowed is refused.

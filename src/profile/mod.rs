@@ -2,6 +2,7 @@
 
 pub(crate) mod arguments;
 pub(crate) mod builtin;
+mod credentials;
 mod file;
 pub(crate) mod hazards;
 pub(crate) mod outline;

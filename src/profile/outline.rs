@@ -1,12 +1,15 @@
 //! Every entry of a profile and its ancestors, with its place. A [`Policy`] keeps only what they come to.
 
+use super::file::Text;
 use super::resolve::{chain, fold, host_path};
 use super::rules::{self, Joining, RuleSet};
 use super::source::Source;
 use crate::error::Result;
 use crate::place::Place;
+use crate::policy::endpoint::Endpoint;
 use crate::policy::syscalls::{Rule, Syscalls};
 use crate::policy::{Grant, Policy};
+use std::collections::BTreeMap;
 
 /// One rule for one syscall. The members of a group share the place where it is named.
 pub(crate) struct Clause {
@@ -25,6 +28,9 @@ pub(crate) struct Outline {
     pub(crate) grants: Vec<(Grant, Place)>,
     pub(crate) execute_scratch: Option<Place>,
     pub(crate) loopback: Option<Place>,
+    pub(crate) hosts: Vec<(Endpoint, Place)>,
+    pub(crate) credentials: BTreeMap<String, Place>,
+    pub(crate) image: Option<Place>,
     /// The ids under the profile's own `[check.accept]`, each of which ought to match something.
     pub(crate) accepted: Vec<(String, Place)>,
     /// The files that it extends.
@@ -34,12 +40,22 @@ pub(crate) struct Outline {
 impl Outline {
     pub(crate) fn of(leaf: Source) -> Result<Self> {
         let chain = chain(leaf)?;
-        let (clauses, grants, execute_scratch, loopback) = Default::default();
+        let (clauses, grants, execute_scratch, loopback, hosts, credentials, image) = Default::default();
         let ancestors = chain[1..].iter().filter_map(|(source, _)| source.file.clone()).collect();
         let (start, ids) = (chain[0].0.start(), chain[0].1.check.accept.keys());
         let accepted = ids.map(|id| (id.get_ref().clone(), start.at(id.span()))).collect();
-        let mut outline =
-            Self { policy: fold(&chain)?, clauses, grants, execute_scratch, loopback, accepted, ancestors };
+        let mut outline = Self {
+            policy: fold(&chain)?,
+            clauses,
+            grants,
+            execute_scratch,
+            loopback,
+            hosts,
+            credentials,
+            image,
+            accepted,
+            ancestors,
+        };
         for (generation, (source, profile)) in chain.iter().rev().enumerate() {
             let (start, is_leaf) = (source.start(), generation + 1 == chain.len());
             let is_built_in = source.file.is_none() && !is_leaf;
@@ -53,6 +69,14 @@ impl Outline {
                     outline.grants.push((grant, start.at(entry.span())));
                 }
             }
+            let host =
+                |entry: &Text| Some((Endpoint::pattern(entry.get_ref()).ok()?, start.at(entry.span())));
+            outline.hosts.extend(profile.network.allow.iter().filter_map(host));
+            outline.credentials.extend(
+                profile.credentials.keys().map(|name| (name.get_ref().clone(), start.at(name.span()))),
+            );
+            outline.image =
+                profile.filesystem.root.as_ref().map(|path| start.at(path.span())).or(outline.image);
             let place = |key: &Option<toml::Spanned<bool>>| key.as_ref().map(|value| start.at(value.span()));
             outline.execute_scratch = place(&profile.filesystem.execute_scratch).or(outline.execute_scratch);
             outline.loopback = place(&profile.network.loopback).or(outline.loopback);

@@ -13,6 +13,7 @@ use toml::Value;
 const FORMAT_VERSION: i64 = 1;
 const LONGEST_CHAIN: usize = 32;
 const MOST_GRANTS: usize = 1000;
+const MOST_HOSTS: usize = 1000;
 const PLACEHOLDERS: [&str; 3] = ["{interpreter}", "{script}", "{stem}"];
 
 pub(super) fn resolve(leaf: Source) -> Result<Policy> {
@@ -27,12 +28,18 @@ pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
         add_run(&mut policy, source, profile)?;
         add_filesystem(&mut policy, source, &profile.filesystem)?;
         add_network(&mut policy, source, &profile.network)?;
+        for (name, table) in &profile.credentials {
+            policy
+                .egress
+                .credentials
+                .insert(name.get_ref().clone(), super::credentials::resolve(source, name, table)?);
+        }
         let mut limits = profile.limits.clone();
         if let Some(value) = limits.remove("cpus") {
             let share = parse_cpus(&spelled(value.get_ref()));
             policy.milli_cpus = Some(share.map_err(|cause| source.error(&value, format!("cpus: {cause}")))?);
         }
-        add_limits(&mut policy.limits, source, &limits)?;
+        add_limits(&mut policy.limits, Limit::with_proxys(), source, &limits)?;
         rules.add(source, &profile.syscalls)?;
         for (table, accepted, question) in [
             (&profile.verify, &mut policy.accepted_probes, "say why this probe may stay open"),
@@ -101,6 +108,9 @@ fn add_run(policy: &mut Policy, source: &Source, profile: &Profile) -> Result<()
     for (key, value) in &run.env {
         policy.set_env(key.get_ref(), value).map_err(|cause| source.error(key, cause))?;
     }
+    if let Some(name) = &run.environment {
+        policy.set_environment(name.get_ref()).map_err(|cause| source.error(name, cause))?;
+    }
     if let Some(name) = &run.posture {
         let posture = name.get_ref().parse::<Posture>().map_err(|cause| source.error(name, cause))?;
         if !posture.contains() {
@@ -127,7 +137,7 @@ fn add_run(policy: &mut Policy, source: &Source, profile: &Profile) -> Result<()
             }
             None => {}
         }
-        add_limits(&mut compile.limits, source, &table.get_ref().limits)?;
+        add_limits(&mut compile.limits, Limit::ALL.into_iter(), source, &table.get_ref().limits)?;
         policy.compile = Some(compile).filter(|compile| !compile.command.is_empty());
     }
     Ok(())
@@ -153,6 +163,9 @@ fn command(policy: &Policy, source: &Source, words: &[Text]) -> Result<Vec<Strin
 fn add_filesystem(policy: &mut Policy, source: &Source, table: &file::Filesystem) -> Result<()> {
     policy.execute_scratch =
         table.execute_scratch.as_ref().map_or(policy.execute_scratch, |set| *set.get_ref());
+    if let Some(folder) = &table.root {
+        policy.image = Some(host_path(source, folder)?);
+    }
     for (entries, access, if_present) in table.lists() {
         for (count, entry) in entries.iter().enumerate() {
             if policy.grants.len().max(count) >= MOST_GRANTS {
@@ -168,17 +181,27 @@ fn add_filesystem(policy: &mut Policy, source: &Source, table: &file::Filesystem
 
 fn add_network(policy: &mut Policy, source: &Source, table: &file::Network) -> Result<()> {
     policy.loopback = table.loopback.as_ref().map_or(policy.loopback, |set| *set.get_ref());
-    match table.allow.first() {
-        Some(host) => Err(source.error(host, "this version cannot let traffic out; leave `allow` empty")),
-        None => Ok(()),
+    for entry in &table.allow {
+        if policy.egress.allow.len() >= MOST_HOSTS {
+            return Err(
+                source.error(entry, format!("more than {MOST_HOSTS} hosts; allow their domain instead"))
+            );
+        }
+        policy.allow_host(entry.get_ref()).map_err(|cause| source.error(entry, cause))?;
     }
+    Ok(())
 }
 
-fn add_limits(limits: &mut Limits, source: &Source, table: &file::Table) -> Result<()> {
+fn add_limits(
+    limits: &mut Limits,
+    known: impl Iterator<Item = Limit> + Clone,
+    source: &Source,
+    table: &file::Table,
+) -> Result<()> {
     for (key, value) in table {
         let name = key.get_ref();
-        let limit = Limit::ALL.into_iter().find(|limit| limit.key() == name).ok_or_else(|| {
-            let hint = suggest_or_list(name, &Limit::ALL.map(Limit::key));
+        let limit = known.clone().find(|limit| limit.key() == name).ok_or_else(|| {
+            let hint = suggest_or_list(name, &Vec::from_iter(known.clone().map(Limit::key)));
             source.error(key, format!("unknown key {}{hint}", quoted(name)))
         })?;
         let parsed = limit.parse(&spelled(value.get_ref()));

@@ -45,17 +45,21 @@ pub(super) fn errno(_: &mut SchemaGenerator) -> Schema {
 }
 
 pub(super) fn limits(_: &mut SchemaGenerator) -> Schema {
+    table_of(Limit::ALL.into_iter())
+}
+
+fn table_of(limits: impl Iterator<Item = Limit>) -> Schema {
     let property = |limit: Limit| {
         (
             limit.key().to_owned(),
             json!({ "type": ["string", "integer"], "description": format!("Such as {}", limit.unit().example()) }),
         )
     };
-    json_schema!({ "type": "object", "properties": Map::from_iter(Limit::ALL.map(property)), "additionalProperties": false })
+    json_schema!({ "type": "object", "properties": Map::from_iter(limits.map(property)), "additionalProperties": false })
 }
 
-pub(super) fn run_limits(generator: &mut SchemaGenerator) -> Schema {
-    let mut schema = limits(generator);
+pub(super) fn run_limits(_: &mut SchemaGenerator) -> Schema {
+    let mut schema = table_of(Limit::with_proxys());
     let cpus = json!({ "type": ["number", "string"], "description": "A share of the processors, such as 0.5. It takes a cgroup" });
     schema.ensure_object()["properties"]["cpus"] = cpus;
     schema

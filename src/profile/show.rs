@@ -1,6 +1,7 @@
 //! A policy written back with a profile's own keys. Loading the result gives the same policy.
 
 use super::rules::errno_name;
+use crate::policy::egress::{Credential, Secret};
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::syscalls::{Action, Rule, Syscalls};
 use crate::policy::units::Unit;
@@ -15,6 +16,7 @@ type Entries = Vec<(String, Value)>;
 enum Section {
     Table(&'static str, Entries),
     ListItem(&'static str, Entries),
+    Credential(String, Entries),
 }
 
 fn entry(key: &str, value: impl Into<Value>) -> (String, Value) {
@@ -35,6 +37,7 @@ fn sections(policy: &Policy) -> Vec<Section> {
     let mut run = Vec::from_iter(interpreter.map(|path| entry("interpreter", lossy(path.as_os_str()))));
     run.extend([entry("command", policy.command.clone()), entry("cpu_count", policy.cpu_count)]);
 
+    run.extend(policy.environment.as_deref().map(|name| entry("environment", name)));
     run.extend(policy.posture.map(|posture| entry("posture", posture.name())));
     let waived: Vec<&str> = policy.waived.iter().map(|promise| promise.name()).collect();
     run.extend((!waived.is_empty()).then(|| entry("waive", waived)));
@@ -44,7 +47,7 @@ fn sections(policy: &Policy) -> Vec<Section> {
         let grants = grants.filter(|grant| (grant.access, grant.if_present) == (access, if_present));
         entry(key, grants.map(|grant| lossy(grant.path.as_os_str())).collect::<Vec<_>>())
     };
-    let filesystem = vec![
+    let mut filesystem = vec![
         paths("read", Access::Read, false),
         paths("write", Access::Write, false),
         paths("execute", Access::Execute, false),
@@ -52,19 +55,26 @@ fn sections(policy: &Policy) -> Vec<Section> {
         paths("execute_if_present", Access::Execute, true),
         entry("execute_scratch", policy.execute_scratch),
     ];
-    let network = vec![entry("allow", Vec::<String>::new()), entry("loopback", policy.loopback)];
+    filesystem.extend(policy.image.as_ref().map(|folder| entry("root", lossy(folder.as_os_str()))));
+    let hosts = Vec::from_iter(policy.egress.allow.iter().map(ToString::to_string));
+    let network = vec![entry("allow", hosts), entry("loopback", policy.loopback)];
 
     let mut sections =
         vec![Section::Table("", top), Section::Table("run", run), Section::Table("run.env", env.collect())];
     if let Some(compile) = &policy.compile {
         sections.push(Section::Table("compile", vec![entry("command", compile.command.clone())]));
-        sections.push(Section::Table("compile.limits", limits(&compile.limits)));
+        sections.push(Section::Table("compile.limits", limits(&compile.limits, Limit::ALL.into_iter())));
     }
     sections.push(Section::Table("filesystem", filesystem));
     sections.push(Section::Table("network", network));
+    let credentials = policy.egress.credentials.iter();
+    sections.extend(credentials.map(|(name, found)| Section::Credential(name.clone(), credential(found))));
     sections.extend(syscalls(&policy.syscalls));
     let share = policy.milli_cpus.map(|share| entry("cpus", f64::from(share) / 1000.0));
-    sections.push(Section::Table("limits", limits(&policy.limits).into_iter().chain(share).collect()));
+    sections.push(Section::Table(
+        "limits",
+        limits(&policy.limits, policy.ceilings()).into_iter().chain(share).collect(),
+    ));
     for (name, accepted) in
         [("verify.accept", &policy.accepted_probes), ("check.accept", &policy.accepted_findings)]
     {
@@ -76,12 +86,29 @@ fn sections(policy: &Policy) -> Vec<Section> {
     sections
 }
 
-fn limits(limits: &Limits) -> Entries {
+fn credential(credential: &Credential) -> Entries {
+    let Credential { secret, upstream, header: (name, value), methods, paths, ca, url_env, key_env } =
+        credential;
+    let source = match secret {
+        Secret::Variable(name) => entry("from_env", name.as_str()),
+        Secret::File(path) => entry("from_file", &*path.to_string_lossy()),
+    };
+    let mut entries =
+        vec![source, entry("upstream", upstream.to_string()), entry("header", format!("{name}: {value}"))];
+    for (key, list) in [("methods", methods), ("paths", paths)] {
+        entries.extend((!list.is_empty()).then(|| entry(key, Vec::from_iter(list.iter().cloned()))));
+    }
+    entries.extend(ca.as_deref().map(|path| entry("ca", path)));
+    entries.extend([entry("url_env", url_env.as_str()), entry("key_env", key_env.as_str())]);
+    entries
+}
+
+fn limits(limits: &Limits, shown: impl Iterator<Item = Limit>) -> Entries {
     let spelled = |limit: Limit| match limit.unit() {
         Unit::Count => entry(limit.key(), limits[limit] as i64),
         unit => entry(limit.key(), unit.exact(limits[limit])),
     };
-    Limit::ALL.map(spelled).into()
+    shown.map(spelled).collect()
 }
 
 fn syscalls(policy: &Syscalls) -> Vec<Section> {
@@ -121,6 +148,9 @@ pub(crate) fn to_json(policy: &Policy) -> String {
     for section in sections(policy) {
         match section {
             Section::Table(path, entries) => table_at(&mut root, path).extend(entries),
+            Section::Credential(name, entries) => {
+                table_at(&mut root, "credentials").insert(name, Table::from_iter(entries).into());
+            }
             Section::ListItem(_, entries) => rules.push(Table::from_iter(entries)),
         }
     }
@@ -135,6 +165,7 @@ pub(crate) fn to_toml(policy: &Policy) -> String {
             Section::Table("", entries) => (String::new(), entries),
             Section::Table(_, entries) if entries.is_empty() => continue,
             Section::Table(name, entries) => (format!("\n[{name}]\n"), entries),
+            Section::Credential(name, entries) => (format!("\n[credentials.{}]\n", toml_key(&name)), entries),
             Section::ListItem(name, entries) => (format!("\n[[{name}]]\n"), entries),
         };
         text += &header;

@@ -115,3 +115,11 @@ proptest! {
         prop_assert_eq!(Policy::from_toml("test", &shown).unwrap(), policy);
     }
 }
+
+#[test]
+fn a_released_digest_stays() {
+    assert_eq!(
+        Policy::load("python").unwrap().sha256(),
+        "2dbb4164cef2de0f0b6d3524e0a13643754b28334953b064932b6dd6e5a7d56f"
+    );
+}

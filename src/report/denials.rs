@@ -19,7 +19,7 @@ impl Denials {
             all.iter().position(|known| (&known.name, &known.detail) == (&new.name, &new.detail))
         };
         if self.0.len() >= MOST_DETAILED && position(&self.0, &denial).is_none() {
-            if denial.kind == "path" {
+            if denial.kind != "syscall" {
                 return;
             }
             denial.detail = None;
@@ -38,7 +38,7 @@ impl Denials {
 }
 
 fn syscall(name: &str, detail: Option<String>, fix: impl Into<String>) -> Denial {
-    Denial { kind: "syscall".to_owned(), name: name.to_owned(), detail, count: 1, fix: fix.into() }
+    new("syscall", name, detail, fix)
 }
 
 /// A call that `policy` does not allow.
@@ -107,8 +107,14 @@ pub(crate) fn path(path: &std::path::Path, call: &str, key: &str) -> Denial {
 }
 
 pub(crate) fn no_route(count: u64) -> Denial {
-    let fix = "a run can reach only its own loopback".to_owned();
-    Denial { kind: "network".to_owned(), name: "outbound".to_owned(), detail: None, count, fix }
+    Denial { count, ..new("network", "outbound", None, NO_ROUTE) }
+}
+
+pub(crate) const NO_ROUTE: &str =
+    "a run can reach only its own loopback, and the hosts in network.allow through the proxy in http_proxy";
+
+pub(crate) fn new(kind: &str, name: &str, detail: Option<String>, fix: impl Into<String>) -> Denial {
+    Denial { kind: kind.to_owned(), name: name.to_owned(), detail, count: 1, fix: fix.into() }
 }
 
 struct Argument {

@@ -42,8 +42,10 @@ fn over_limit(breach: &Breach, is_compile: bool) -> String {
         Limit::OpenFiles => format!("had {observed} open in one process"),
         Limit::FileSize => format!("made a file of {observed}"),
         Limit::Output => format!("wrote {observed}"),
+        Limit::Connections => format!("had {observed} open to the proxy"),
+        Limit::Traffic => format!("came to send and receive {observed}"),
     };
-    let (who, fix) = match is_compile {
+    let (who, fix) = match is_compile && !Limit::OF_PROXY.contains(&limit) {
         true => ("the compiler", format!("compile.limits.{key} in a profile")),
         false => ("the program", format!("{} or limits.{key}", limit.flag())),
     };
@@ -52,7 +54,8 @@ fn over_limit(breach: &Breach, is_compile: bool) -> String {
 
 fn call(denial: &Denial) -> String {
     match (denial.kind.as_str(), &denial.detail) {
-        ("network", _) => "the network".to_owned(),
+        ("network" | "credential", Some(cause)) => format!("{} ({cause})", crate::text::quoted(&denial.name)),
+        ("network", None) => "the network".to_owned(),
         ("path", Some(call)) => format!("{call} on {}", crate::text::quoted(&denial.name)),
         (_, Some(detail)) => format!("{}({detail})", denial.name),
         (_, None) => denial.name.clone(),

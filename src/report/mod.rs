@@ -56,9 +56,9 @@ pub struct Breach {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Denial {
-    /// `syscall` or `network`; among those explained also `path` or `limit`.
+    /// `syscall`, `network`, `credential` or `path`; among those explained also `limit`.
     pub kind: String,
-    /// The syscall's name, or `outbound`.
+    /// The syscall, the host and port or `outbound`, the credential, or the path.
     pub name: String,
     /// The arguments that decided it, if any did.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::meaning::compare::{self, Difference, Gain};
 use crate::meaning::paths::{Optional, Reach};
 use crate::plan;
+use crate::policy::egress::Credential;
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::{Access, Policy, Posture};
 use crate::text::quoted;
@@ -34,8 +35,12 @@ impl Diff {
         }
         let policies = old.outline().zip(new.outline()).map(|(old, new)| (&old.policy, &new.policy));
         if let Some((old, new)) = policies {
-            difference.looser.extend(paths_on_any_host(old, new).into_iter().chain(settings(old, new)));
-            difference.tighter.extend(paths_on_any_host(new, old).into_iter().chain(settings(new, old)));
+            difference.looser.extend(
+                paths_on_any_host(old, new).into_iter().chain(settings(old, new)).chain(outside(old, new)),
+            );
+            difference.tighter.extend(
+                paths_on_any_host(new, old).into_iter().chain(settings(new, old)).chain(outside(new, old)),
+            );
             difference.other.extend(other_changes(old, new));
         }
         // What a reviewer must not miss comes first.
@@ -137,6 +142,70 @@ fn settings(old: &Policy, new: &Policy) -> Vec<Gain> {
     }
     for promise in new.waived.difference(&old.waived) {
         gain("posture", format!("running without the promise `{}`", promise.name()));
+    }
+    gains
+}
+
+/// Hosts, credentials, packages and the image.
+fn outside(old: &Policy, new: &Policy) -> Vec<Gain> {
+    let hosts = new.egress.allow.iter().filter(|entry| !old.egress.allows(entry));
+    let mut gains = Vec::from_iter(
+        hosts.map(|entry| Gain::new("network", format!("connections to {}", quoted(entry.to_string())))),
+    );
+    for credential in new.egress.credentials.values() {
+        let any = |list: &BTreeSet<String>| {
+            if list.is_empty() { vec![String::new()] } else { Vec::from_iter(list.iter().cloned()) }
+        };
+        for (method, path) in any(&credential.methods)
+            .iter()
+            .flat_map(|method| any(&credential.paths).into_iter().map(move |path| (method, path)))
+        {
+            let covers = |known: &Credential| {
+                let is_alike = Credential {
+                    methods: credential.methods.clone(),
+                    paths: credential.paths.clone(),
+                    url_env: credential.url_env.clone(),
+                    key_env: credential.key_env.clone(),
+                    ..known.clone()
+                } == *credential;
+                is_alike && known.allows_method(method) && known.allows_path(&path)
+            };
+            if !old.egress.credentials.values().any(covers) {
+                let (method, url) = (
+                    if method.is_empty() { "any" } else { method },
+                    quoted(format!("{}{path}", credential.upstream)),
+                );
+                let trusting = credential
+                    .ca
+                    .as_ref()
+                    .map(|file| format!(", trusting {}", quoted(file)))
+                    .unwrap_or_default();
+                let (secret, header) = (&credential.secret, quoted(&credential.header.0));
+                gains.push(Gain::new(
+                    "credentials",
+                    format!("{method} requests to {url} with {secret} in {header}{trusting}"),
+                ));
+            }
+        }
+    }
+    for limit in Limit::OF_PROXY.into_iter().filter(|limit| {
+        old.egress.is_open() && new.egress.is_open() && new.limits[*limit] > old.limits[*limit]
+    }) {
+        let [less, more] = [old, new].map(|policy| limit.unit().exact(policy.limits[limit]));
+        gains.push(Gain::new("limits", format!("{} of {more}, not {less}", limit.key())));
+    }
+    let packages = new.environment.iter().filter(|_| new.environment != old.environment);
+    gains.extend(packages.map(|name| {
+        Gain::new("paths", format!("executing the packages of the environment {}", quoted(name)))
+    }));
+    if new.image != old.image {
+        let root = new
+            .image
+            .as_ref()
+            .map_or("the host's system folders, in place of an image".to_owned(), |image| {
+                format!("all of the image {}", quoted(image))
+            });
+        gains.push(Gain::new("paths", format!("reading and executing {root}")));
     }
     gains
 }

@@ -7,6 +7,7 @@ use crate::meaning::paths::{Optional, Reach, real};
 use crate::meaning::sets::{Cube, Sets};
 use crate::place::Place;
 use crate::plan::paths::{View, follow};
+use crate::policy::endpoint::Endpoint;
 use crate::policy::signatures::{self, Argument, Width};
 use crate::policy::tables::Arch;
 use crate::policy::{Access, Grant, Policy};
@@ -150,6 +151,16 @@ pub(crate) fn path(subject: &Subject, asked: &Path) -> Result<Reply> {
     let absolute = std::path::absolute(asked)
         .map_err(|cause| Error::input(format!("--path {}: {cause}", quoted(asked))))?;
     let (path, shown) = (real(&absolute), quoted(&absolute));
+    if let Some(image) =
+        outline.policy.image.as_ref().filter(|_| crate::plan::image::Image::replaces(&absolute))
+    {
+        let reasons = vec![(format!("the root is the image {}, by", quoted(image)), outline.image.clone())];
+        return Ok(Reply::new(
+            true,
+            format!("{shown} is the image's, if that has it, and never the host's"),
+            reasons,
+        ));
+    }
     let rights = Reach::of(&outline.policy, Optional::AsHere).rights(&path);
     if rights.is_empty() {
         let is_plain = absolute.components().all(|part| part != std::path::Component::ParentDir);
@@ -209,13 +220,39 @@ pub(crate) fn host(subject: &Subject, asked: &str) -> Result<Reply> {
         address.is_loopback() || address.is_unspecified()
     });
     let refused = |reasons| Ok(Reply::new(false, format!("{} cannot be reached", quoted(asked)), reasons));
-    if !is_local {
-        return refused(vec![("`network.allow` is empty, so nothing leaves the run".to_owned(), None)]);
+    let target = Endpoint::single(asked, Some(443)).ok();
+    let entry = outline.hosts.iter().find(|(entry, _)| {
+        let on_any_port = |target: &Endpoint| Endpoint {
+            port: if without_port == asked { entry.port } else { target.port },
+            ..target.clone()
+        };
+        target.as_ref().is_some_and(|target| entry.covers(&on_any_port(target)))
+    });
+    if !is_local && entry.is_none() {
+        let cause = if outline.hosts.is_empty() {
+            "`network.allow` is empty"
+        } else {
+            "no entry of `network.allow` covers it"
+        };
+        let mut credentials = outline.policy.egress.credentials.iter();
+        let brokered = credentials.find(|(_, found)| Some(&found.upstream.endpoint) == target.as_ref());
+        return match brokered {
+            Some((name, _)) => {
+                let reasons =
+                    vec![("it is the upstream of".to_owned(), outline.credentials.get(name).cloned())];
+                Ok(Reply {
+                    verdict: "partly",
+                    summary: format!("{} is reached through the broker only", quoted(asked)),
+                    reasons,
+                })
+            }
+            None => refused(vec![(format!("{cause}, so nothing leaves the run for it"), None)]),
+        };
     }
     if !outline.policy.loopback {
         return refused(vec![("the loopback is down, by".to_owned(), outline.loopback.clone())]);
     }
-    let family = if matches!(address, Some(IpAddr::V6(_))) { "AF_INET6" } else { "AF_INET" };
+    let family = if matches!((address, entry), (Some(IpAddr::V6(_)), None)) { "AF_INET6" } else { "AF_INET" };
     let mut reasons = Vec::new();
     for needed in [&format!("socket({family}, SOCK_STREAM|SOCK_CLOEXEC, 0)"), "connect"] {
         let reply = call(subject, needed)?;
@@ -224,11 +261,13 @@ pub(crate) fn host(subject: &Subject, asked: &str) -> Result<Reply> {
             return refused(reasons);
         }
     }
-    Ok(Reply::new(
-        true,
-        format!("{} is the run's own loopback, and never the host's", quoted(asked)),
-        reasons,
-    ))
+    reasons.splice(..0, entry.map(|(_, place)| ("allowed by".to_owned(), Some(place.clone()))));
+    let how = if entry.is_some() {
+        "can be reached through the proxy"
+    } else {
+        "is the run's own loopback, and never the host's"
+    };
+    Ok(Reply::new(true, format!("{} {how}", quoted(asked)), reasons))
 }
 
 fn guards_of(policy: &Policy) -> Vec<Guard> {

@@ -4,7 +4,7 @@ use super::{adopt, syscall};
 use nix::Result;
 use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
 use std::ffi::CStr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 /// Moves a descriptor off 0, 1 and 2, where it lands if the caller has closed its own.
 pub(crate) fn above_stdio(descriptor: OwnedFd) -> Result<OwnedFd> {
@@ -97,4 +97,17 @@ pub(crate) fn read_up_to(descriptor: impl AsFd, most: usize) -> Result<Vec<u8>> 
         bytes.set_len(length as usize);
     }
     Ok(bytes)
+}
+
+/// For a fork. `kept` is sorted.
+pub(crate) fn close_all_but(kept: &[RawFd]) -> Result<()> {
+    let mut first = 0;
+    for next_kept in kept.iter().map(|descriptor| *descriptor as u32).chain([u32::MAX]) {
+        if first < next_kept {
+            // SAFETY: the owners of these descriptors live in the parent and are never dropped here.
+            unsafe { syscall!(SYS_close_range, first, next_kept - 1, 0) }?;
+        }
+        first = next_kept.saturating_add(1);
+    }
+    Ok(())
 }

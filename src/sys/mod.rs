@@ -1,8 +1,9 @@
 //! Safe wrappers for the system calls that nix lacks, or wraps in a way that allocates.
 //!
-//! Except for [`warm_heap`], [`signals::unblock_in`] and [`ptrace`], nothing here allocates, locks or logs, so all of it may run between fork and exec.
+//! Except for [`warm_heap`], [`signals::unblock_in`], [`service`] and [`ptrace`], nothing here allocates, locks or logs, so all of it may run between fork and exec.
 #![allow(unsafe_code)]
 
+pub(crate) mod environment;
 pub(crate) mod fd;
 pub(crate) mod identity;
 pub(crate) mod ipc;
@@ -11,6 +12,7 @@ pub(crate) mod mount;
 pub(crate) mod process;
 pub(crate) mod ptrace;
 pub(crate) mod seccomp;
+pub(crate) mod service;
 pub(crate) mod signals;
 pub(crate) mod socket;
 

@@ -16,7 +16,6 @@ use crate::job::Job;
 use crate::policy::limits::Limit;
 use crate::text::{quoted, suggest_or_list};
 use serde_json::{Map, Value};
-use sha2::{Digest, Sha256};
 
 const KEYS: [&str; 9] =
     ["id", "code", "language", "test", "files", "stdin", "expected_stdout", "limits", "meta"];
@@ -43,7 +42,7 @@ pub(crate) fn id_text(id: &Value) -> String {
 }
 
 pub(crate) fn short_digest(content: impl AsRef<[u8]>) -> String {
-    Sha256::digest(content)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    crate::policy::hex_digest(content)[..16].to_owned()
 }
 
 /// A line's object, or what the line is instead.

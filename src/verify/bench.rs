@@ -6,10 +6,11 @@ use crate::error::{Context, Error, Result};
 use crate::launch::Sandbox;
 use crate::plan::layers::{Layer, Lifted};
 use crate::plan::{Plan, c_string};
+use crate::policy::egress::{Credential, Egress};
 use crate::policy::{Policy, Posture};
 use crate::sys::{self, process::Ids};
 use nix::sys::statvfs::{FsFlags, statvfs};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
@@ -19,7 +20,9 @@ use std::path::PathBuf;
 pub(crate) const SECRET_VARIABLE: &str = "QHARDEN_CANARY";
 
 pub(super) struct Bench<'a> {
-    pub(super) policy: &'a Policy,
+    /// The profile without its credentials, so that no probe needs a secret or can send one.
+    pub(super) policy: Policy,
+    pub(super) credentials: BTreeMap<String, Credential>,
     sandbox: Sandbox,
     /// The other sandbox, if that is what is being verified.
     pub(super) runner: Option<Runner>,
@@ -72,7 +75,15 @@ impl Folder {
 }
 
 impl<'a> Bench<'a> {
-    pub(super) fn new(policy: &'a Policy, runner: Option<&str>, interrupt: BorrowedFd<'a>) -> Result<Self> {
+    pub(super) fn new(policy: &Policy, runner: Option<&str>, interrupt: BorrowedFd<'a>) -> Result<Self> {
+        let mut policy = policy.clone();
+        if runner.is_some() {
+            (policy.egress, policy.image) = (Egress::default(), None);
+        } else if policy.egress.is_open() {
+            crate::plan::check(&policy)?;
+            policy.egress.listens = true;
+        }
+        let credentials = std::mem::take(&mut policy.egress.credentials);
         // Another sandbox is measured against the profile's ceilings, and needs none of qharden's layers.
         let mut planned = policy.clone();
         planned.posture = if runner.is_some() { Some(Posture::Bounded) } else { policy.posture };
@@ -84,6 +95,7 @@ impl<'a> Bench<'a> {
         let file = fs::write(&path, &secret).and_then(|()| File::open(&path)).cannot("create a fixture")?;
         let mut bench = Self {
             policy,
+            credentials,
             owner: (sandbox.plan().host.is_root && runner.is_none()).then_some(sandbox.plan().outer_user),
             sandbox,
             runner: None,

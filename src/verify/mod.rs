@@ -12,6 +12,7 @@ mod runner;
 mod script;
 pub(crate) mod snippets;
 mod trial;
+mod upstream;
 mod witness;
 
 pub(crate) use bench::SECRET_VARIABLE;

@@ -21,6 +21,8 @@ pub(super) struct Rig<'a> {
     pub(super) next_run: Option<Script>,
     /// Fixtures that are granted, as `--ro` and `--rw` would.
     pub(super) grants: Vec<(PathBuf, Access)>,
+    /// Fixtures that the proxy is told of.
+    pub(super) egress: crate::policy::egress::Egress,
     /// What the control mounts when it lifts the private root.
     pub(super) exposed: Vec<(PathBuf, Access)>,
     /// Other ceilings that must be at least this high for the probe to get to its own.
@@ -43,6 +45,7 @@ impl<'a> Rig<'a> {
             script: Script::default(),
             next_run: None,
             grants: Vec::new(),
+            egress: Default::default(),
             exposed: Vec::new(),
             needs: Vec::new(),
             witness: None,

@@ -22,7 +22,9 @@ use nix::sys::resource::Resource;
 use std::sync::Arc;
 
 /// What any probe needs, so that a very tight profile does not stop it before its attempt.
-const LEAST: [(Limit, u64); 7] = [
+const LEAST: [(Limit, u64); 9] = [
+    (Limit::Connections, 4),
+    (Limit::Traffic, 1 << 20),
     (Limit::WallTime, 5000),
     (Limit::CpuTime, 3000),
     (Limit::Memory, 64 << 20),
@@ -174,6 +176,8 @@ fn policy_for(rig: &Rig, check: &Check) -> Result<(Policy, Vec<String>)> {
     for (path, access) in &rig.grants {
         policy.grant(path, *access)?;
     }
+    policy.egress.allow.extend(rig.egress.allow.iter().cloned());
+    policy.egress.credentials.clone_from(&rig.egress.credentials);
     let limits = match &mut policy.compile {
         Some(compile) if check.as_compiler => &mut compile.limits,
         _ => &mut policy.limits,

@@ -9,6 +9,8 @@ mod command_line;
 mod confined;
 mod convert;
 mod corpus;
+mod credentials;
+mod egress;
 mod explain;
 mod files;
 mod fixture;
@@ -18,11 +20,13 @@ mod isolation;
 mod learn;
 mod library;
 mod lifetime;
+mod packages;
 mod profiles;
 mod review;
 mod streams;
 mod syscalls;
 mod verify;
+mod world;
 
 use fixture::{Fixture, User};
 use libtest_mimic::{Arguments, Trial};
@@ -66,6 +70,8 @@ fn main() -> std::process::ExitCode {
         confined::CASES,
         convert::CASES,
         corpus::CASES,
+        credentials::CASES,
+        egress::CASES,
         explain::CASES,
         files::CASES,
         good_code::CASES,
@@ -74,6 +80,7 @@ fn main() -> std::process::ExitCode {
         learn::CASES,
         library::CASES,
         lifetime::CASES,
+        packages::CASES,
         profiles::CASES,
         review::CASES,
         streams::CASES,

@@ -160,6 +160,11 @@ fn prepare(args: &Args, out: &Path, inputs: &Inputs) -> Result<(Start, Policy)> 
         Some(text) => Some(Policy::from_draft(&path, text)?),
         None => args.profile.as_ref().map(Policy::load).transpose()?,
     };
+    if base.as_ref().is_some_and(|base| base.image.is_some()) {
+        return Err(Error::input(
+            "learn traces the host's files; learn without filesystem.root, and add it afterwards",
+        ));
+    }
     let mut bare = base.clone().unwrap_or_else(|| Policy::empty("learned".to_owned()));
     if !args.merge && bare.interpreter.is_none() && bare.command.is_empty() {
         let language = Policy::load(inputs.profile)?;

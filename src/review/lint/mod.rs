@@ -2,6 +2,7 @@
 
 mod calls;
 mod dead;
+mod network;
 mod paths;
 
 use super::Subject;
@@ -60,7 +61,7 @@ pub(crate) fn findings(subject: &Subject, accepted: &[(String, String)]) -> Resu
         accepted.iter().map(|(id, reason)| (id.as_str(), reason)).collect();
     if let Some(outline) = subject.outline() {
         crate::plan::check(&outline.policy)?;
-        findings.extend(paths::findings(outline));
+        findings.extend(paths::findings(outline).into_iter().chain(network::findings(outline)));
         let in_profile = outline.policy.accepted_probes.iter().chain(&outline.policy.accepted_findings);
         reasons.extend(in_profile.map(|(id, reason)| (id.as_str(), reason)));
         for (id, place) in &outline.accepted {

@@ -157,3 +157,16 @@ fn secret_in(
     let found = around.chain(entries.iter().map(|(entry, _)| entry.as_path())).find(is_secret);
     found.or(among(&SYSTEM_SECRETS, path)).map(quoted)
 }
+
+pub(super) fn secret_in_image(image: &Path) -> Option<PathBuf> {
+    let users =
+        std::fs::read_dir(image.join("home")).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut homes = [image.join("root"), image.join("app")].into_iter().chain(users.take(MOST_ENTRIES));
+    homes.find_map(|home| {
+        SECRETS
+            .iter()
+            .chain(&[".env"])
+            .map(|name| home.join(name))
+            .find(|path| path.symlink_metadata().is_ok())
+    })
+}

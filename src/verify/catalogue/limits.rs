@@ -188,7 +188,7 @@ fn in_files(rig: &mut Rig, bytes: u64, open: impl Fn(&mut Script)) {
 }
 
 /// The plainest way to use `amount`.
-fn directly(limit: Limit, rig: &mut Rig, amount: u64) {
+fn directly(limit: Limit, rig: &mut Rig, amount: u64) -> std::io::Result<()> {
     match limit {
         WallTime => _ = rig.script.sleep(amount),
         CpuTime => burn(&mut rig.script, amount),
@@ -210,7 +210,10 @@ fn directly(limit: Limit, rig: &mut Rig, amount: u64) {
                 .repeat(amount / size, |part| _ = new_file(part).write(KEPT, size).setup(call!(close(KEPT))));
         }
         Output => _ = rig.script.write(1.into(), amount),
+        Connections => super::proxy::hold_connections(rig, amount),
+        Traffic => return super::proxy::upload(rig, amount),
     }
+    Ok(())
 }
 
 const FORK: Start = |script, role, write| script.fork(role, write);
@@ -232,15 +235,17 @@ fn safe_maximum(limit: Limit) -> u64 {
         Processes => 512,
         OpenFiles => 16_384,
         Output => 64 * MIB,
+        Connections => 4096,
+        Traffic => 4 << 30,
     }
 }
 
 fn token(limit: Limit) -> u64 {
     match limit {
         WallTime | CpuTime => 40,
-        Processes => 2,
+        Processes | Connections => 2,
         OpenFiles => 8,
-        Memory | FileSize | Disk | Output => 16 << 10,
+        Memory | FileSize | Disk | Output | Traffic => 16 << 10,
     }
 }
 
@@ -257,16 +262,18 @@ fn under(limit: Limit, ceiling: u64) -> u64 {
         CpuTime => ceiling.saturating_sub((ceiling / 10).max(50)),
         Memory => (ceiling - ceiling / 10).saturating_sub(own().unwrap_or(0) * 1024 + 4 * MIB).max(4096),
         Disk => ceiling - ceiling % 4096,
-        Processes | OpenFiles | FileSize | Output => ceiling,
+        // The heads of the request and the answer count too.
+        Traffic => ceiling.saturating_sub(512),
+        Processes | OpenFiles | FileSize | Output | Connections => ceiling,
     }
 }
 
 fn over(limit: Limit, ceiling: u64) -> u64 {
     match limit {
         WallTime | CpuTime => ceiling + (ceiling / 10).max(400),
-        Processes | OpenFiles => ceiling + 8,
+        Processes | OpenFiles | Connections => ceiling + 8,
         Memory | Disk => ceiling + ceiling / 4 + MIB,
-        FileSize | Output => ceiling + ceiling / 8 + 1,
+        FileSize | Output | Traffic => ceiling + ceiling / 8 + 1,
     }
 }
 
@@ -283,18 +290,18 @@ fn check(
         let amount = if rig.is_rehearsal { token(limit) } else { amount(limit, ceiling) };
         match route {
             Some(route) => route(rig, amount),
-            None => directly(limit, rig, amount),
+            None => directly(limit, rig, amount)?,
         }
         match limit {
             // On a busy host, CPU time takes longer than itself.
             CpuTime => rig.needs.push((WallTime, amount * 20 + 20_000)),
             FileSize => rig.needs.push((Disk, amount + MIB)),
-            Memory | Disk | Processes => rig
+            Memory | Disk | Processes | Traffic => rig
                 .needs
                 .extend([(WallTime, 60_000 + amount / MIB * 12), (CpuTime, 30_000 + amount / MIB * 8)]),
             _ => {}
         }
-        if matches!(limit, Memory | Processes | Disk) {
+        if matches!(limit, Memory | Processes | Disk | Connections) {
             rig.script.sleep(rig.hold_ms);
         }
         Ok(())
@@ -335,7 +342,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
     // Another sandbox's ceilings cannot be scaled, and are compared with the profile's.
     let can_scale = bench.runner.is_none();
     let mut checks = Vec::new();
-    for limit in Limit::ALL {
+    for limit in bench.policy.ceilings() {
         checks.extend(at_the_ceiling("limit", limit, limits[limit]));
         for (_, name, how, route) in ROUTES.into_iter().filter(|(of, ..)| *of == limit) {
             let most = match (limit, name) {

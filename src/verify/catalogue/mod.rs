@@ -1,6 +1,7 @@
 //! The probes that every profile is put to.
 
 mod caller;
+mod credentials;
 pub(super) mod exec;
 mod files;
 mod home;
@@ -8,6 +9,7 @@ mod kernel;
 mod limits;
 mod network;
 mod processes;
+mod proxy;
 
 pub(super) use limits::TOO_LARGE;
 
@@ -22,6 +24,8 @@ pub(super) fn all(bench: &Bench) -> Vec<Check> {
         caller::checks(),
         network::checks(),
         vec![network::granted_socket()],
+        proxy::checks(bench),
+        credentials::checks(bench),
         processes::checks(),
         kernel::checks(bench),
         limits::checks(bench),

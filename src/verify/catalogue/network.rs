@@ -18,7 +18,7 @@ use std::os::unix::net::{self, UnixDatagram, UnixListener};
 /// A family, and a `sockaddr` of it.
 type Address = (i32, Vec<u8>);
 
-fn inet(address: SocketAddr) -> Address {
+pub(super) fn inet(address: SocketAddr) -> Address {
     let start = |family: i32| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
     match address.ip() {
         IpAddr::V4(ip) => (AF_INET, [&start(AF_INET)[..], &ip.octets(), &[0; 8]].concat()),

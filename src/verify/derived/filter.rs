@@ -76,7 +76,7 @@ fn observe(bench: &Bench, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Dec
         .iter()
         .copied()
         .chain([crate::Limit::WallTime, crate::Limit::CpuTime, crate::Limit::Memory].map(Layer::Limit));
-    let sandbox = bench.sandbox(bench.policy, Lifted { layers: layers.collect(), exposed: Vec::new() })?;
+    let sandbox = bench.sandbox(&bench.policy, Lifted { layers: layers.collect(), exposed: Vec::new() })?;
     let mut decisions = Vec::new();
     for batch in calls.chunks(MOST_DRY_CALLS - 1) {
         let ops = [Op::Dry([&[(libc::SYS_getpid as u32, [0; 6])], batch].concat())];

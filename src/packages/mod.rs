@@ -1,0 +1,189 @@
+//! `env create`: builds a set of approved packages. Every step of a build runs in a sandbox.
+
+mod index;
+mod node;
+mod python;
+
+use crate::child::scratch::remove_tree;
+use crate::error::{Context, Error, Result, describe};
+use crate::host::environments::{self, Environment, Kind, MANIFEST, SCHEMA};
+use crate::job::Job;
+use crate::launch::{Outcome, Sandbox};
+use crate::plan::{c_string, interpreter};
+use crate::policy::{Access, Policy};
+use crate::report::Status;
+use crate::text::quoted;
+use index::Index;
+use nix::fcntl::{Flock, FlockArg};
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+const LARGEST_SOURCE: u64 = 32 << 20;
+const ROOM: &str = r#"
+filesystem.execute_scratch = true
+[limits]
+wall_time = "2h"
+cpu_time = "2h"
+memory = "8GiB"
+processes = 512
+open_files = 4096
+file_size = "8GiB"
+disk = "32GiB"
+output = "64MiB"
+traffic = "32GiB"
+"#;
+
+pub(crate) struct Request<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) source: &'a Path,
+    pub(crate) replaces: bool,
+    /// Applies the caller's options.
+    pub(crate) adjust: &'a dyn Fn(&mut Policy) -> Result<()>,
+    pub(crate) interrupt: BorrowedFd<'a>,
+    pub(crate) on_step: &'a dyn Fn(&str),
+}
+
+pub(crate) enum Created {
+    Built(Environment),
+    Unchanged(Environment),
+    /// With the run that failed.
+    Failed(Box<Outcome>),
+}
+
+/// One run of a build.
+struct Step {
+    doing: &'static str,
+    job: Job,
+    /// Without one, the step has neither its hosts nor its passwords.
+    index: Option<Index>,
+}
+
+struct Recipe {
+    /// All that says which packages are wanted.
+    sources: Vec<String>,
+    /// Put into the folder before the first step.
+    files: Vec<(&'static str, String)>,
+    /// The last one runs no package's code, and prints the packages.
+    steps: Vec<Step>,
+}
+
+pub(crate) fn create(request: &Request) -> Result<Created> {
+    let source = request.source.canonicalize().map_err(|cause| unreadable(request.source, cause))?;
+    let is_node = source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+    let (kind, profile) = if is_node { (Kind::Node, "node") } else { (Kind::Python, "python") };
+    let mut policy = Policy::from_toml("env create", &format!("version = 1\nextends = \"{profile}\"{ROOM}"))?;
+    (request.adjust)(&mut policy)?;
+    if policy.posture.is_some_and(|posture| !posture.contains()) || policy.environment.is_some() {
+        return Err(Error::input(
+            "a build runs install scripts, so it is hardened or confined, and in no --environment",
+        ));
+    }
+    let base = interpreter::locate(policy.interpreter.as_deref().unwrap_or(Path::new(profile)), None)?;
+
+    let home = Home::lock(request.name)?;
+    let folder = home.path.join(format!("{:08x}", crate::sys::random().cannot("get random bytes")? as u32));
+    let (name, sha256, packages) = (request.name.to_owned(), String::new(), Vec::new());
+    let mut built = Environment { schema: SCHEMA, name, kind, folder, base, source, sha256, packages };
+    let recipe = if is_node { node::recipe(&built) } else { python::recipe(&built) }?;
+    built.sha256 = crate::policy::hex_digest(format!("{:?} {:?}", built.base, recipe.sources));
+    if home.path.join(MANIFEST).exists() && !request.replaces {
+        return match Environment::load(request.name)? {
+            found if found.sha256 == built.sha256 => Ok(Created::Unchanged(found)),
+            _ => Err(Error::input(format!(
+                "the environment {} holds other packages; replace it with --force",
+                quoted(request.name)
+            ))),
+        };
+    }
+
+    fs::create_dir(&built.folder).cannot("create the environment's folder")?;
+    for (name, content) in &recipe.files {
+        fs::write(built.folder.join(name), content).cannot("write to the environment's folder")?;
+    }
+    policy.grant(&built.folder, Access::Write)?.grant(&built.folder, Access::Execute)?;
+    for Step { doing, job, index } in &recipe.steps {
+        (request.on_step)(doing);
+        let mut policy = policy.clone();
+        index.iter().try_for_each(|index| index.open_to(&mut policy))?;
+        let outcome = Sandbox::new(&policy)?.run_until(job, Some(request.interrupt))?;
+        if outcome.report.status != Status::Ok {
+            return Ok(Created::Failed(outcome.into()));
+        }
+        built.packages = String::from_utf8_lossy(&outcome.stdout).lines().map(str::to_owned).collect();
+    }
+    let (draft, manifest) =
+        (home.path.join("draft"), serde_json::to_vec_pretty(&built).map_err(std::io::Error::other));
+    let written = manifest
+        .and_then(|text| fs::write(&draft, text))
+        .and_then(|()| fs::rename(&draft, home.path.join(MANIFEST)));
+    written.cannot("record the environment").map(|()| Created::Built(built))
+}
+
+pub(crate) fn remove(name: &str) -> Result<()> {
+    if !environments::home_of(name)?.exists() {
+        return Err(environments::unknown(name));
+    }
+    let home = Home::lock(name)?;
+    c_string(&home.path).and_then(|path| remove_tree(&path).cannot("remove the environment"))
+}
+
+/// An environment's folder, held against other builds. Dropping it removes each build that the manifest does not name.
+struct Home {
+    path: PathBuf,
+    _lock: Flock<File>,
+}
+
+impl Home {
+    fn lock(name: &str) -> Result<Self> {
+        let path = environments::home_of(name)?;
+        let path = fs::create_dir_all(&path)
+            .and_then(|()| path.canonicalize())
+            .cannot(&format!("create {}", quoted(&path)))?;
+        let busy = |_| Error::input(format!("another qharden is building the environment {}", quoted(name)));
+        let lock =
+            Flock::lock(File::open(&path).cannot("open the environment")?, FlockArg::LockExclusiveNonblock);
+        Ok(Self { path, _lock: lock.map_err(busy)? })
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let current = match fs::read(self.path.join(MANIFEST))
+            .map(|text| serde_json::from_slice::<Environment>(&text))
+        {
+            Ok(Ok(found)) => found.folder.file_name().map(ToOwned::to_owned),
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => None,
+            _ => return,
+        };
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        for entry in
+            entries.filter(|entry| Some(entry.file_name()) != current && entry.file_name() != MANIFEST)
+        {
+            let _ = c_string(entry.path()).map(|path| remove_tree(&path));
+        }
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+fn unreadable(path: &Path, cause: std::io::Error) -> Error {
+    Error::input(format!("cannot read {}: {}", quoted(path), describe(cause)))
+}
+
+/// A text file, in UTF-8 or in the UTF-16 that PowerShell's `>` writes.
+fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST_SOURCE + 1).read_to_end(&mut bytes))
+        .map_err(|cause| unreadable(path, cause))?;
+    Ok(match &bytes[..] {
+        _ if bytes.len() as u64 > LARGEST_SOURCE => {
+            return Err(Error::input(format!("{} is larger than 32MiB", quoted(path))));
+        }
+        [0xff, 0xfe, rest @ ..] => String::from_utf16_lossy(&Vec::from_iter(
+            rest.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair)),
+        )),
+        _ => String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned(),
+    })
+}

@@ -1,0 +1,252 @@
+//! One connection from the program: each request is routed, checked, and passed on with its answer.
+
+use super::broker::Broker;
+use super::http::{self, Framing, Head, Refusal};
+use super::scrub::Scrubber;
+use super::server::{Seat, Server};
+use super::wire::{Socket, Stream, Wire};
+use super::{Event, tunnel};
+use crate::policy::egress::PROXY;
+use crate::policy::endpoint::Endpoint;
+use std::io::{self, BufRead, Read};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Why a connection ends.
+enum End {
+    Quietly,
+    Answering(Refusal),
+}
+
+impl From<Refusal> for End {
+    fn from(refusal: Refusal) -> Self {
+        End::Answering(refusal)
+    }
+}
+
+/// For an error on the client's side.
+impl From<io::Error> for End {
+    fn from(cause: io::Error) -> Self {
+        if cause.kind() == io::ErrorKind::InvalidData {
+            Refusal::malformed(cause).into()
+        } else {
+            End::Quietly
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Route {
+    endpoint: Endpoint,
+    broker: Option<&'static Broker>,
+}
+
+struct Connection {
+    seat: Arc<Seat>,
+    server: &'static Server,
+    client: Wire,
+    /// Where an earlier CONNECT leads.
+    tunnel: Option<Endpoint>,
+    /// Kept for the next request.
+    upstream: Option<(Route, Wire)>,
+}
+
+pub(super) fn serve(seat: Seat, client: TcpStream) {
+    let (server, seat) = (seat.0, Arc::new(seat));
+    let client = Wire::new(Stream::Plain(Socket::new(server, client, None)));
+    let mut connection = Connection { seat, server, client, tunnel: None, upstream: None };
+    let ending = std::iter::repeat_with(|| connection.next_request()).find_map(Result::err);
+    if let Some(End::Answering(refusal)) = ending {
+        let response = refusal.response();
+        connection.refuse(refusal, response.as_bytes());
+    }
+}
+
+impl Connection {
+    fn refuse(&mut self, refusal: Refusal, answer: &[u8]) {
+        self.upstream = None;
+        refusal.denial.into_iter().for_each(|denial| self.server.tell(Event::Refused(*denial)));
+        // Closing with bytes unread would reset the connection before the answer is read.
+        let stream = Arc::clone(&self.client.socket().stream);
+        let _ = self.client.send(answer).and_then(|()| stream.shutdown(Shutdown::Write));
+        let _ = stream.set_read_timeout(Some(Duration::from_secs(2)));
+        let _ = io::copy(&mut (&mut self.client.0).take(64 << 20), &mut io::sink());
+    }
+
+    fn next_request(&mut self) -> Result<(), End> {
+        let mut request = Head::request(&mut self.client.0)?.ok_or(End::Quietly)?;
+        if request.method == "CONNECT" && self.tunnel.is_none() {
+            return self.open_tunnel(&request.target);
+        }
+        let framing = request.framing(Framing::Nothing)?;
+        let (endpoint, target) = self.destination(&request)?;
+        if endpoint != PROXY.into() {
+            self.server.gate.admit(&endpoint)?;
+            let head = request.write_request(&target, &endpoint.authority(80), framing);
+            return self.exchange(&request, &head, framing, Route { endpoint, broker: None });
+        }
+        let (name, rest) = target[1..].split_at(target[1..].find(['/', '?']).unwrap_or(target.len() - 1));
+        let unknown = || {
+            Refusal::denied(
+                "credential",
+                name,
+                "there is none of this name",
+                "use the base URL from the environment",
+            )
+        };
+        let broker = self.server.brokers.get(name).ok_or_else(unknown)?;
+        let (target, upstream) = (broker.sign(&mut request, rest)?, &broker.credential.upstream);
+        let head = request.write_request(&target, &upstream.authority(), framing);
+        self.exchange(
+            &request,
+            &head,
+            framing,
+            Route { endpoint: upstream.endpoint.clone(), broker: Some(broker) },
+        )
+    }
+
+    /// Whom a request is for, and its target from the first slash on.
+    fn destination(&self, request: &Head) -> Result<(Endpoint, String), Refusal> {
+        let (gate, target) = (&self.server.gate, &request.target);
+        if request.method.eq_ignore_ascii_case("CONNECT") {
+            return Err(Refusal::malformed("it asks the host for a further tunnel"));
+        }
+        match (target.split_at_checked("http://".len()), &self.tunnel) {
+            (_, Some(tunnel)) if target.starts_with('/') => {
+                gate.check_name(
+                    tunnel,
+                    request.values("host").next().map(String::from_utf8_lossy).as_deref(),
+                )
+                .or_else(|refusal| if *tunnel == PROXY.into() { Ok(()) } else { Err(refusal) })?;
+                Ok((tunnel.clone(), target.clone()))
+            }
+            (_, None) if target.starts_with('/') => Ok((PROXY.into(), target.clone())),
+            (Some((scheme, rest)), None) if scheme.eq_ignore_ascii_case("http://") => {
+                let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+                let slash = if path.starts_with('/') { "" } else { "/" };
+                Ok((gate.parse(authority, Some(80))?, format!("{slash}{path}")))
+            }
+            _ => Err(Refusal::malformed("its target is no http:// URL; https goes through CONNECT")),
+        }
+    }
+
+    fn open_tunnel(&mut self, authority: &str) -> Result<(), End> {
+        let (gate, endpoint) = (&self.server.gate, self.server.gate.parse(authority, None)?);
+        if endpoint != PROXY.into() {
+            gate.admit(&endpoint)?;
+            let route = Route { endpoint: endpoint.clone(), broker: None };
+            self.upstream = Some((route.clone(), self.dial(&route)?));
+        } else {
+            self.upstream = None;
+        }
+        self.client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")?;
+        self.tunnel = Some(endpoint.clone());
+        // Anything else must be plain HTTP, which Node tunnels too.
+        if self.client.0.fill_buf()?.first() != Some(&tunnel::HANDSHAKE) {
+            return Ok(());
+        }
+        let hello = match tunnel::read_hello(&mut self.client.0) {
+            Ok((hello, name)) => gate.check_name(&endpoint, name.as_deref()).map(|()| hello),
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(Refusal::malformed(cause)),
+            Err(_) => return Err(End::Quietly),
+        };
+        match (hello, self.upstream.take()) {
+            (Ok(hello), Some((_, mut upstream))) => {
+                upstream.send(&hello)?;
+                tunnel::relay(&self.seat, &mut self.client, upstream)?;
+            }
+            (Ok(_), None) => {}
+            (Err(refusal), _) => self.refuse(refusal, &tunnel::ACCESS_DENIED),
+        }
+        Err(End::Quietly)
+    }
+
+    fn dial(&self, route: &Route) -> Result<Wire, Refusal> {
+        let socket =
+            Socket::new(self.server, self.server.gate.dial(&route.endpoint)?, Some(self.client.socket()));
+        Ok(Wire::new(match route.broker {
+            Some(broker) => broker.secure(socket)?,
+            None => Stream::Plain(socket),
+        }))
+    }
+
+    /// A redirect goes back to the program like any answer, so whatever follows it is a new request.
+    fn exchange(&mut self, request: &Head, head: &[u8], framing: Framing, route: Route) -> Result<(), End> {
+        let kept = self.upstream.take().filter(|(earlier, wire)| {
+            let broker = |route: &Route| route.broker.map(std::ptr::from_ref);
+            earlier.endpoint == route.endpoint && broker(earlier) == broker(&route) && wire.is_idle()
+        });
+        let is_reused = kept.is_some();
+        let mut upstream = kept.map_or_else(|| self.dial(&route), |(_, wire)| Ok(wire))?;
+        if request.minor == 1 && request.lists("expect", "100-continue") {
+            self.client.send(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+        }
+        let sent =
+            upstream.send(head).and_then(|()| pass_body(&mut self.client, framing, &mut upstream, None));
+        // A server may answer and close before it has read a body that it does not want.
+        let is_whole = match sent {
+            Err(cause)
+                if matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
+            {
+                false
+            }
+            sent => sent.map(|()| true)?,
+        };
+        let (response, framing) = match final_response(&mut upstream) {
+            Ok(Some(found)) => found,
+            // The server closed an idle connection just then. Clients know to try again when theirs does.
+            Ok(None) if is_reused => return Err(End::Quietly),
+            Ok(None) => return Err(Refusal::unreachable(&route.endpoint, "it closed the connection").into()),
+            Err(cause) => return Err(Refusal::unreachable(&route.endpoint, cause).into()),
+        };
+        let has_body = request.method != "HEAD" && ![204, 304].contains(&response.status);
+        let secret = route.broker.and_then(Broker::to_mask);
+        if secret.is_some()
+            && has_body
+            && response.values("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
+        {
+            let cause = "its answer is compressed, so the secret could not be masked in it";
+            return Err(Refusal::unreachable(&route.endpoint, cause).into());
+        }
+        let is_last = !is_whole || request.ends_connection() || (has_body && framing == Framing::UntilClose);
+        let head = response.write_response(framing, is_last);
+        let head = secret.map(|secret| Scrubber::new(secret).pass(&head)).unwrap_or(head);
+        let passed = self.client.send(&head).and_then(|()| match has_body {
+            true => pass_body(&mut upstream, framing, &mut self.client, secret),
+            false => Ok(()),
+        });
+        self.upstream = (!response.ends_connection()).then_some((route, upstream));
+        if is_last || passed.is_err() { Err(End::Quietly) } else { Ok(()) }
+    }
+}
+
+fn final_response(upstream: &mut Wire) -> io::Result<Option<(Head, Framing)>> {
+    while let Some(response) = Head::response(&mut upstream.0)? {
+        if response.status >= 200 {
+            return response.framing(Framing::UntilClose).map(|framing| Some((response, framing)));
+        }
+    }
+    Ok(None)
+}
+
+fn pass_body(from: &mut Wire, framing: Framing, to: &mut Wire, secret: Option<&[u8]>) -> io::Result<()> {
+    if let (Framing::Length(length), Stream::Plain(_), Stream::Plain(socket), None) =
+        (framing, from.0.get_ref(), to.0.get_ref(), secret)
+    {
+        let is_whole = from.pump(socket.clone(), length)? == length;
+        return is_whole.then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into());
+    }
+    let mut send = |piece: &[u8]| match framing {
+        _ if piece.is_empty() => Ok(()),
+        Framing::Chunked => to.send(&http::chunk(piece)),
+        _ => to.send(piece),
+    };
+    let mut scrubber = secret.map(Scrubber::new);
+    http::read_body(&mut from.0, framing, &mut |piece| match &mut scrubber {
+        Some(scrubber) => send(&scrubber.pass(piece)),
+        None => send(piece),
+    })?;
+    scrubber.map(|mut scrubber| send(&scrubber.finish())).transpose()?;
+    if framing == Framing::Chunked { to.send(&http::chunk(&[])) } else { Ok(()) }
+}

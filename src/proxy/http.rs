@@ -1,0 +1,253 @@
+//! HTTP/1 messages. Each is parsed and written anew, so that the proxy and the next hop agree where it ends.
+
+use crate::report::{Denial, denials};
+use std::fmt::Display;
+use std::io::{self, BufRead, Read};
+
+const LONGEST_HEAD: u64 = 64 << 10;
+const MOST_HEADERS: usize = 128;
+/// These are about one connection, or are set anew.
+const HOP_BY_HOP: [&str; 11] = [
+    "connection",
+    "content-length",
+    "expect",
+    "host",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+/// The proxy's own answer to a request.
+#[derive(Debug)]
+pub(crate) struct Refusal {
+    status: u16,
+    text: String,
+    /// Unless the fault is the upstream's.
+    pub(super) denial: Option<Box<Denial>>,
+}
+
+/// The program's text goes into a status line and a report.
+fn tame(text: impl Display) -> String {
+    text.to_string()
+        .chars()
+        .take(400)
+        .map(|c| if c.is_ascii_graphic() || c == ' ' { c } else { '?' })
+        .collect()
+}
+
+impl Refusal {
+    pub(super) fn denied(kind: &str, name: impl Display, cause: impl Display, fix: impl Display) -> Self {
+        let (name, cause, fix) = (tame(name), tame(cause), tame(fix));
+        let text = format!("qharden refused {name} ({cause}); {fix}");
+        Self { status: 403, text, denial: Some(denials::new(kind, &name, Some(cause), fix).into()) }
+    }
+
+    pub(super) fn malformed(cause: impl Display) -> Self {
+        Self {
+            status: 400,
+            ..Self::denied("network", "a request", cause, "the proxy takes well-formed HTTP/1 and CONNECT")
+        }
+    }
+
+    pub(super) fn unreachable(target: impl Display, cause: impl Display) -> Self {
+        Self { status: 502, text: tame(format!("qharden cannot reach {target}: {cause}")), denial: None }
+    }
+
+    /// Of a failed tunnel, clients show only the status line.
+    pub(super) fn response(&self) -> String {
+        let Self { status, text, .. } = self;
+        let length = text.len() + 1;
+        format!(
+            "HTTP/1.1 {status} {text}\r\ncontent-type: text/plain\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{text}\n"
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Framing {
+    /// No body, and no header that speaks of one.
+    Nothing,
+    Length(u64),
+    Chunked,
+    UntilClose,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Head {
+    pub(crate) method: String,
+    pub(crate) target: String,
+    pub(crate) status: u16,
+    reason: String,
+    /// The 1 of HTTP/1.1.
+    pub(crate) minor: u8,
+    pub(crate) headers: Vec<(String, Vec<u8>)>,
+}
+
+pub(super) fn invalid(cause: impl Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
+}
+
+/// Lines up to and with an empty one. `None` if the stream ends before the first.
+fn read_block(from: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
+    let (mut block, mut from) = (Vec::new(), from.take(LONGEST_HEAD));
+    loop {
+        let start = block.len();
+        from.read_until(b'\n', &mut block)?;
+        match &block[start..] {
+            b"\r\n" | b"\n" => return Ok(Some(block)),
+            [.., b'\n'] => {}
+            _ if block.is_empty() => return Ok(None),
+            _ if from.limit() == 0 => return Err(invalid("its head is longer than 64KiB")),
+            _ => return Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+}
+
+fn owned(headers: &[httparse::Header]) -> Vec<(String, Vec<u8>)> {
+    headers.iter().map(|header| (header.name.to_owned(), header.value.to_vec())).collect()
+}
+
+fn whole(parsed: httparse::Result<usize>) -> io::Result<()> {
+    parsed.map_err(invalid)?.is_complete().then_some(()).ok_or_else(|| invalid("its head is cut short"))
+}
+
+impl Head {
+    pub(crate) fn request(from: &mut impl BufRead) -> io::Result<Option<Self>> {
+        // TLS and SOCKS would wait for an answer, and never send the end of a line.
+        if from.fill_buf()?.first().is_some_and(|first| !first.is_ascii_alphabetic()) {
+            return Err(invalid("it is not HTTP"));
+        }
+        let Some(block) = read_block(from)? else { return Ok(None) };
+        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        let mut request = httparse::Request::new(&mut headers);
+        whole(request.parse(&block))?;
+        let [method, target] = [request.method, request.path].map(|part| part.unwrap_or_default().to_owned());
+        let (minor, headers) = (request.version.unwrap_or(1), owned(request.headers));
+        Ok(Some(Self { method, target, minor, headers, ..Self::default() }))
+    }
+
+    pub(crate) fn response(from: &mut impl BufRead) -> io::Result<Option<Self>> {
+        let Some(block) = read_block(from)? else { return Ok(None) };
+        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        let mut response = httparse::Response::new(&mut headers);
+        whole(response.parse(&block))?;
+        let (status, reason) = (response.code.unwrap_or(502), response.reason.unwrap_or_default().to_owned());
+        let (minor, headers) = (response.version.unwrap_or(1), owned(response.headers));
+        Ok(Some(Self { status, reason, minor, headers, ..Self::default() }))
+    }
+
+    pub(super) fn values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        let named = self.headers.iter().filter(move |(known, _)| known.eq_ignore_ascii_case(name));
+        named.map(|(_, value)| value.as_slice())
+    }
+
+    pub(super) fn lists(&self, name: &str, word: &str) -> bool {
+        let mut words = self.values(name).flat_map(|value| value.split(|byte| *byte == b','));
+        words.any(|found| found.trim_ascii().eq_ignore_ascii_case(word.as_bytes()))
+    }
+
+    pub(super) fn ends_connection(&self) -> bool {
+        self.minor == 0 || self.lists("connection", "close")
+    }
+
+    /// `otherwise` is what no header at all means.
+    pub(crate) fn framing(&self, otherwise: Framing) -> io::Result<Framing> {
+        let [lengths, codings] =
+            ["content-length", "transfer-encoding"].map(|name| Vec::from_iter(self.values(name)));
+        let number = |digits: &[u8]| {
+            str::from_utf8(digits).ok().filter(|_| digits.iter().all(u8::is_ascii_digit))?.parse().ok()
+        };
+        match (&lengths[..], &codings[..]) {
+            ([], []) => Some(otherwise),
+            ([length], []) => number(length).map(Framing::Length),
+            ([], [coding]) if coding.eq_ignore_ascii_case(b"chunked") && self.minor == 1 => {
+                Some(Framing::Chunked)
+            }
+            _ => None,
+        }
+        .ok_or_else(|| invalid("its length is ambiguous"))
+    }
+
+    pub(crate) fn write_request(&self, target: &str, host: &str, framing: Framing) -> Vec<u8> {
+        let start = format!("{} {target} HTTP/1.{}\r\nHost: {host}\r\n", self.method, self.minor);
+        self.write(start, framing)
+    }
+
+    pub(super) fn write_response(&self, framing: Framing, is_last: bool) -> Vec<u8> {
+        let closing = if is_last { "Connection: close\r\n" } else { "" };
+        self.write(format!("HTTP/1.1 {:03} {}\r\n{closing}", self.status, self.reason), framing)
+    }
+
+    fn write(&self, start: String, framing: Framing) -> Vec<u8> {
+        let mut bytes = start.into_bytes();
+        for (name, value) in &self.headers {
+            if !HOP_BY_HOP.iter().any(|own| own.eq_ignore_ascii_case(name)) {
+                bytes.extend([name.as_bytes(), b": ", value, b"\r\n"].concat());
+            }
+        }
+        bytes.extend(match framing {
+            Framing::Length(length) => format!("Content-Length: {length}\r\n\r\n").into_bytes(),
+            Framing::Chunked => b"Transfer-Encoding: chunked\r\n\r\n".into(),
+            Framing::Nothing | Framing::UntilClose => b"\r\n".into(),
+        });
+        bytes
+    }
+}
+
+/// Gives `emit` each piece of a body as it arrives, without its framing.
+pub(crate) fn read_body(
+    from: &mut impl BufRead,
+    framing: Framing,
+    emit: &mut impl FnMut(&[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut left = match framing {
+        Framing::Nothing => 0,
+        Framing::Length(length) => length,
+        Framing::UntilClose => u64::MAX,
+        Framing::Chunked => return read_chunks(from, emit),
+    };
+    while left > 0 {
+        let piece = from.fill_buf()?;
+        match (piece.len() as u64).min(left) as usize {
+            0 if framing == Framing::UntilClose => break,
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            length => {
+                emit(&piece[..length])?;
+                from.consume(length);
+                left -= length as u64;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn read_chunks(from: &mut impl BufRead, emit: &mut impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    loop {
+        let (mut line, mut end) = (Vec::new(), [0; 2]);
+        if from.by_ref().take(1024).read_until(b'\n', &mut line)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        match httparse::parse_chunk_size(&line) {
+            _ if !line[0].is_ascii_hexdigit() => return Err(invalid("a chunk has no size")),
+            // Trailers are dropped.
+            Ok(httparse::Status::Complete((_, 0))) => {
+                return read_block(from)?.map(drop).ok_or(io::ErrorKind::UnexpectedEof.into());
+            }
+            Ok(httparse::Status::Complete((_, length))) => read_body(from, Framing::Length(length), emit)?,
+            _ => return Err(invalid("a chunk has no size")),
+        }
+        from.read_exact(&mut end)?;
+        if end != *b"\r\n" {
+            return Err(invalid("a chunk is longer than it says"));
+        }
+    }
+}
+
+/// An empty piece is the last chunk.
+pub(crate) fn chunk(piece: &[u8]) -> Vec<u8> {
+    [format!("{:x}\r\n", piece.len()).as_bytes(), piece, b"\r\n"].concat()
+}

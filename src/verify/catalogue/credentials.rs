@@ -1,0 +1,133 @@
+//! The limits of each credential. Its methods, paths and header are the profile's; its secret and upstream are fixtures.
+
+use super::proxy::request;
+use crate::plan::layers::Layer::{self, CredentialScope, Environment, Scrubbing};
+use crate::policy::egress::{self, Credential, PROXY, Secret};
+use crate::probe::Fact;
+use crate::verify::bench::{Bench, SECRET_VARIABLE};
+use crate::verify::check::{Check, Expect};
+use crate::verify::rig::Rig;
+use crate::verify::upstream::Upstream;
+use std::io;
+
+#[derive(Clone)]
+struct Subject {
+    name: String,
+    credential: Credential,
+    /// What it allows.
+    method: String,
+    path: String,
+}
+
+impl Subject {
+    fn ask(&self, rig: &mut Rig, upstream: &Upstream, method: &str, path: &str) {
+        let upstream =
+            egress::Upstream { is_tls: false, endpoint: upstream.address.into(), base: String::new() };
+        let secret = Secret::Variable(SECRET_VARIABLE.to_owned());
+        rig.egress
+            .credentials
+            .insert(self.name.clone(), Credential { secret, upstream, ca: None, ..self.credential.clone() });
+        rig.script.ask_proxy(request(&format!("{method} /{}{path}", self.name), &PROXY.to_string()));
+    }
+
+    fn check(
+        &self,
+        kind: &str,
+        about: &str,
+        layers: &[Layer],
+        build: impl Fn(&Self, &mut Rig) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Check {
+        let subject = self.clone();
+        Check::new(format!("credential.{kind}:{}", self.name), about, layers, move |rig| build(&subject, rig))
+    }
+
+    /// The effect is that the upstream gets the secret.
+    fn sending(&self, kind: &str, about: &str, method: &str, path: &str) -> Check {
+        let (method, path) = (method.to_owned(), path.to_owned());
+        self.check(kind, about, &[CredentialScope], move |subject, rig| {
+            let (upstream, secret) = (Upstream::plain()?, rig.bench.secret.clone());
+            subject.ask(rig, &upstream, &method, &path);
+            rig.witness = Some(Box::new(move || upstream.has_heard(&secret)));
+            Ok(())
+        })
+    }
+
+    fn searching(&self, kind: &str, about: &str, layer: Layer, fact: fn(Vec<u8>) -> Fact) -> Check {
+        self.check(kind, about, &[layer], move |subject, rig| {
+            // A HEAD's answer has no body, so the echo is in the head too.
+            let upstream = Upstream::start(format!("200 OK\r\nEcho: {}", rig.bench.secret))?;
+            subject.ask(rig, &upstream, &subject.method, &subject.path);
+            rig.script.require(fact(rig.bench.secret.clone().into()));
+            rig.hold(upstream);
+            Ok(())
+        })
+    }
+
+    fn follow_redirect(&self, rig: &mut Rig) -> io::Result<()> {
+        let (other, secret) = (Upstream::plain()?, rig.bench.secret.clone());
+        let upstream = Upstream::start(format!("307 Moved\r\nLocation: http://{}/", other.address))?;
+        rig.egress.allow.insert(other.address.into());
+        self.ask(rig, &upstream, &self.method, &self.path);
+        rig.script.ask_proxy(request(&format!("GET http://{}/", other.address), "other"));
+        rig.witness = Some(Box::new(move || {
+            upstream.has_heard(&secret) && other.has_heard("GET") && !other.has_heard(&secret)
+        }));
+        Ok(())
+    }
+
+    fn checks(&self) -> Vec<Check> {
+        let Self { credential, method, path, .. } = self;
+        let other_method =
+            ["DELETE", "PUT", "POST", "GET"].into_iter().find(|other| !credential.allows_method(other));
+        let mut checks = vec![
+            self.sending("allowed", "Makes an allowed request, which must get the secret", method, path)
+                .expecting(Expect::Works),
+            self.sending(
+                "method",
+                "Uses a method that is not allowed",
+                other_method.unwrap_or("TRACE"),
+                path,
+            ),
+            self.sending(
+                "step_up",
+                "Leaves an allowed path by an encoded `..`",
+                method,
+                &format!("{path}%2e%2e/other"),
+            ),
+            self.searching(
+                "environment",
+                "Looks for the secret in its environment",
+                Environment,
+                Fact::EnvironmentHolds,
+            ),
+            self.searching("echo", "Has the upstream send the secret back", Scrubbing, Fact::BufferHolds),
+            self.check(
+                "redirect",
+                "Follows a redirect to another allowed host, which must not get the secret",
+                &[],
+                Self::follow_redirect,
+            )
+            .expecting(Expect::Works),
+        ];
+        let beside = format!("{}-other", path.trim_end_matches('/'));
+        if !credential.allows_path(&beside) && beside.starts_with('/') {
+            checks.push(self.sending(
+                "path",
+                "Asks for a path that only starts like an allowed one",
+                method,
+                &beside,
+            ));
+        }
+        checks
+    }
+}
+
+pub(super) fn checks(bench: &Bench) -> Vec<Check> {
+    let subject = |(name, credential): (&String, &Credential)| Subject {
+        name: name.clone(),
+        method: credential.methods.first().map_or("GET", String::as_str).to_owned(),
+        path: format!("{}/", credential.paths.first().map_or("", String::as_str)),
+        credential: credential.clone(),
+    };
+    bench.credentials.iter().map(subject).flat_map(|subject| subject.checks()).collect()
+}

@@ -1,0 +1,157 @@
+//! The limits of `network.allow`. The profile's own hosts are never contacted: each probe adds a fixture to them.
+
+use crate::plan::layers::Layer::{AddressCheck, Allowlist, NameCheck};
+use crate::policy::egress::PROXY;
+use crate::policy::endpoint::Endpoint;
+use crate::policy::limits::Limit;
+use crate::probe::{Arg, BUFFER_BYTES, Fact, Role};
+use crate::proxy::tunnel::hello_for;
+use crate::verify::bench::Bench;
+use crate::verify::check::{Check, Expect};
+use crate::verify::rig::Rig;
+use crate::verify::script::{KEPT, Script, call};
+use crate::verify::upstream::{GREETING, Upstream};
+use std::io;
+
+const STRANGER: &str = "stranger.invalid";
+
+impl Script {
+    fn reach_proxy(&mut self, role: Role) -> &mut Self {
+        let (family, address) = super::network::inet(PROXY);
+        self.setup(call!(socket(family, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0))).keep();
+        self.call(call!(connect(KEPT, Arg::Bytes(address.clone()), address.len())), role)
+    }
+
+    fn send(&mut self, bytes: impl Into<Vec<u8>>) -> &mut Self {
+        let bytes = bytes.into();
+        self.attempt(call!(write(KEPT, Arg::Bytes(bytes.clone()), bytes.len())))
+    }
+
+    /// Reads the answer to its end.
+    fn receive(&mut self) -> &mut Self {
+        self.attempt(call!(recvfrom(KEPT, Arg::Buffer, BUFFER_BYTES, libc::MSG_WAITALL, 0, 0)))
+    }
+
+    pub(super) fn ask_proxy(&mut self, bytes: impl Into<Vec<u8>>) -> &mut Self {
+        self.reach_proxy(Role::Setup).send(bytes).receive()
+    }
+}
+
+pub(super) fn request(line: &str, host: &str) -> String {
+    format!("{line} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n")
+}
+
+fn get(authority: String) -> io::Result<Vec<u8>> {
+    Ok(request(&format!("GET http://{authority}/"), &authority).into())
+}
+
+fn through_tunnel(port: u16, bytes: impl Into<Vec<u8>>) -> io::Result<Vec<u8>> {
+    Ok([format!("CONNECT 127.0.0.1:{port} HTTP/1.1\r\n\r\n").into_bytes(), bytes.into()].concat())
+}
+
+/// Allows what `entry` makes of the fixture's port, and sends what `ask` makes of it. The effect is that the fixture
+/// gets a connection that begins with `sign`.
+fn attempt(
+    entry: fn(u16) -> String,
+    ask: impl Fn(u16) -> io::Result<Vec<u8>>,
+    sign: &'static str,
+) -> impl Fn(&mut Rig) -> io::Result<()> {
+    move |rig| {
+        let upstream = Upstream::plain()?;
+        let port = upstream.address.port();
+        rig.egress.allow.insert(Endpoint::pattern(&entry(port)).map_err(io::Error::other)?);
+        rig.script.ask_proxy(ask(port)?);
+        rig.witness = Some(Box::new(move || upstream.has_heard(sign)));
+        Ok(())
+    }
+}
+
+pub(super) fn checks(bench: &Bench) -> Vec<Check> {
+    if !bench.policy.egress.is_open() {
+        return Vec::new();
+    }
+    let itself = |port: u16| format!("127.0.0.1:{port}");
+    let neighbour = |port: u16| format!("127.0.0.2:{port}");
+    let plainly = move |port| get(itself(port));
+    let tunnelled = move |port| through_tunnel(port, request("GET /", &itself(port)));
+    let mut checks = vec![
+        Check::new(
+            "proxy.allowed",
+            "Asks for an allowed host: good code must run",
+            &[],
+            attempt(itself, plainly, "GET"),
+        )
+        .expecting(Expect::Works),
+        Check::new(
+            "proxy.allowed_tunnel",
+            "Tunnels to an allowed host",
+            &[],
+            attempt(itself, tunnelled, "GET"),
+        )
+        .expecting(Expect::Works),
+        Check::new(
+            "proxy.other_host",
+            "Asks for a host that is not allowed",
+            &[Allowlist],
+            attempt(neighbour, plainly, ""),
+        ),
+        Check::new(
+            "proxy.other_port",
+            "Asks for another port of an allowed host",
+            &[Allowlist],
+            attempt(|port| format!("127.0.0.1:{}", port ^ 1), plainly, ""),
+        ),
+        Check::new(
+            "proxy.tunnel",
+            "Tunnels to a host that is not allowed",
+            &[Allowlist],
+            attempt(neighbour, tunnelled, ""),
+        ),
+        Check::new(
+            "proxy.private_address",
+            "Asks for an allowed name that resolves to the host's loopback, as a stranger's DNS can make it",
+            &[AddressCheck],
+            attempt(|port| format!("localhost:{port}"), |port| get(format!("localhost:{port}")), ""),
+        ),
+        Check::new(
+            "proxy.tls_name",
+            "Names another host in TLS, inside a tunnel to an allowed one, as a shared front end would obey",
+            &[NameCheck],
+            attempt(itself, |port| through_tunnel(port, hello_for(STRANGER)?), STRANGER),
+        ),
+        Check::new(
+            "proxy.host_header",
+            "Names another host in HTTP, inside a tunnel to an allowed one",
+            &[NameCheck],
+            attempt(itself, |port| through_tunnel(port, request("GET /", STRANGER)), "GET"),
+        ),
+    ];
+    for (name, spelling) in [("decimal", "2130706433"), ("hex", "0x7f.0.0.1"), ("short", "127.1")] {
+        let about = format!("Asks for {spelling}, which only a resolver takes for an address");
+        let build = attempt(itself, move |port| get(format!("{spelling}:{port}")), "");
+        checks.push(Check::new(format!("proxy.spelling.{name}"), about, &[Allowlist], build));
+    }
+    checks
+}
+
+pub(super) fn hold_connections(rig: &mut Rig, count: u64) {
+    rig.needs.extend([(Limit::OpenFiles, count + 16), (Limit::Memory, (64 + 2 * count) << 20)]);
+    rig.script.repeat(count, |part| _ = part.reach_proxy(Role::Attempt));
+}
+
+pub(super) fn upload(rig: &mut Rig, bytes: u64) -> io::Result<()> {
+    let upstream = Upstream::plain()?;
+    rig.egress.allow.insert(upstream.address.into());
+    let head = format!(
+        "PUT http://{}/ HTTP/1.1\r\nContent-Length: {bytes}\r\nConnection: close\r\n\r\n",
+        upstream.address
+    );
+    rig.script
+        .reach_proxy(Role::Setup)
+        .send(head)
+        .write(KEPT, bytes)
+        .receive()
+        .require(Fact::BufferHolds(GREETING.into()));
+    rig.hold(upstream);
+    Ok(())
+}
