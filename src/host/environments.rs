@@ -79,6 +79,9 @@ impl Environment {
             () if home.canonicalize().ok().as_deref() != Some(found.home()) => {
                 Err(broken("it was moved".to_owned()))
             }
+            () if found.folder.canonicalize().is_ok_and(|real| real != found.folder) => {
+                Err(broken("its build has become a link".to_owned()))
+            }
             () => Ok(found),
         }
     }

@@ -1,7 +1,7 @@
 //! Where packages come from: the hosts, files and settings that a download needs.
 
 use crate::error::Result;
-use crate::policy::endpoint::{Endpoint, special};
+use crate::policy::endpoint::{Endpoint, Host, special};
 use crate::policy::{Access, Policy};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::ToSocketAddrs;
@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug, Default)]
 pub(super) struct Index {
     pub(super) hosts: BTreeSet<Endpoint>,
+    pub(super) downloads: BTreeSet<Endpoint>,
     pub(super) paths: BTreeSet<PathBuf>,
     pub(super) variables: BTreeMap<String, String>,
     /// Then no package's code may run beside it.
@@ -19,21 +20,31 @@ pub(super) struct Index {
 }
 
 impl Index {
-    /// Takes note of a URL, or of a path that exists.
+    /// Takes note of an index's URL, or of a path that exists.
     pub(super) fn add(&mut self, place: &str) {
-        match place.split_once("://") {
-            Some((scheme, rest)) if scheme.ends_with("http") || scheme.ends_with("https") => {
-                let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
-                self.has_password |= authority.contains('@') || rest.contains('?');
-                let port = if scheme.ends_with('s') { 443 } else { 80 };
-                self.hosts
-                    .extend(Endpoint::single(authority.rsplit('@').next().unwrap_or_default(), Some(port)));
-            }
-            Some(("file", path)) => self.add(path),
+        match (self.host_of(place), place.split_once("://")) {
+            (Some(host), _) => drop(self.hosts.insert(host)),
+            (None, Some((scheme, path))) if scheme.eq_ignore_ascii_case("file") => self.add(path),
             _ => self.paths.extend(
                 Some(Path::new(place)).filter(|path| path.is_absolute() && path.exists()).map(Path::to_owned),
             ),
         }
+    }
+
+    /// Takes note of one package's URL, which opens no private address.
+    pub(super) fn add_download(&mut self, url: &str) {
+        match self.host_of(url) {
+            Some(host) => drop(self.downloads.insert(host)),
+            None => self.add(url),
+        }
+    }
+
+    fn host_of(&mut self, url: &str) -> Option<Endpoint> {
+        let (scheme, rest) = url.split_once("://")?;
+        self.has_password |= without_password(url) != url;
+        let scheme = scheme.to_ascii_lowercase();
+        let port = [("https", 443), ("http", 80)].into_iter().find(|(end, _)| scheme.ends_with(end))?.1;
+        Endpoint::single(rest.split(['/', '?', '#']).next()?.rsplit('@').next()?, Some(port)).ok()
     }
 
     /// Passes on the caller's choice of authorities.
@@ -46,7 +57,12 @@ impl Index {
 
     pub(super) fn open_to(&self, policy: &mut Policy) -> Result<()> {
         crate::sys::service::use_built_in_resolver();
-        for host in &self.hosts {
+        let kind =
+            |host: &Endpoint| if let Host::Address(address) = host.host { special(address) } else { None };
+        for host in self.downloads.iter().filter(|host| kind(host).is_none()) {
+            policy.allow_host(&host.to_string())?;
+        }
+        for host in self.hosts.iter().filter(|host| kind(host) != Some("link-local")) {
             policy.allow_host(&host.to_string())?;
             // A private index has a private address. Link-local ones are where clouds keep their keys.
             let addresses = host.to_string().to_socket_addrs().into_iter().flatten();
@@ -63,6 +79,19 @@ impl Index {
         }
         Ok(())
     }
+}
+
+/// A URL without its login and its query, either of which can hold a password.
+pub(super) fn without_password(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else {
+        return url.to_owned();
+    };
+    let (authority, rest) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    format!(
+        "{scheme}://{}{}",
+        authority.rsplit('@').next().unwrap_or_default(),
+        rest.split('?').next().unwrap_or_default()
+    )
 }
 
 /// Replaces each `${NAME}` that the caller has a value for, as pip and npm do.
@@ -88,6 +117,7 @@ mod tests {
         for (url, host, has_password) in [
             ("https://Index.test/simple", "index.test:443", false),
             ("http://u:p@ss@index.test:81/a@b", "index.test:81", true),
+            ("--index-url=HTTPS://u:cGFzcw==@index.test/a", "index.test:443", true),
             ("git+https://index.test/a@main", "index.test:443", false),
             ("https://index.test/a.whl?token=1", "index.test:443", true),
         ] {
@@ -98,5 +128,16 @@ mod tests {
                 (host.to_owned(), has_password)
             );
         }
+    }
+
+    #[test]
+    fn a_package_cannot_open_a_private_address_nor_an_index_a_link_local_one() {
+        let (mut index, mut policy) = (Index::default(), Policy::load("python").unwrap());
+        for url in ["http://10.0.0.1/a.whl", "http://169.254.169.254/", "http://192.0.2.1/a.whl"] {
+            index.add_download(url);
+        }
+        index.add("http://169.254.169.254/");
+        index.open_to(&mut policy).unwrap();
+        assert_eq!(Vec::from_iter(policy.egress.allow.iter().map(Endpoint::to_string)), ["192.0.2.1:80"]);
     }
 }

@@ -18,6 +18,7 @@ use nix::fcntl::{Flock, FlockArg};
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 const LARGEST_SOURCE: u64 = 32 << 20;
@@ -113,12 +114,29 @@ pub(crate) fn create(request: &Request) -> Result<Created> {
         }
         built.packages = String::from_utf8_lossy(&outcome.stdout).lines().map(str::to_owned).collect();
     }
+    close_to_others(&built.folder).cannot("protect the environment")?;
     let (draft, manifest) =
         (home.path.join("draft"), serde_json::to_vec_pretty(&built).map_err(std::io::Error::other));
     let written = manifest
         .and_then(|text| fs::write(&draft, text))
         .and_then(|()| fs::rename(&draft, home.path.join(MANIFEST)));
     written.cannot("record the environment").map(|()| Created::Built(built))
+}
+
+/// An install script may have let every user of the host write to its files, or made one set-user-ID.
+fn close_to_others(folder: &Path) -> std::io::Result<()> {
+    const OPENINGS: u32 = 0o6022;
+    let mut pending = vec![folder.to_owned()];
+    while let Some(path) = pending.pop() {
+        let found = fs::symlink_metadata(&path)?;
+        if !found.is_symlink() && found.mode() & OPENINGS != 0 {
+            fs::set_permissions(&path, fs::Permissions::from_mode(found.mode() & !OPENINGS))?;
+        }
+        for entry in found.is_dir().then(|| fs::read_dir(&path)).transpose()?.into_iter().flatten() {
+            pending.push(entry?.path());
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn remove(name: &str) -> Result<()> {

@@ -1,6 +1,6 @@
 //! node_modules from a package.json, with the registries that npm itself would use.
 
-use super::index::{Index, expanded, in_home};
+use super::index::{Index, expanded, in_home, without_password};
 use super::{Recipe, Step, read};
 use crate::error::{Error, Result};
 use crate::host::environments::Environment;
@@ -24,8 +24,32 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
     places.for_each(|(_, value)| index.add(value));
     let named =
         ["dependencies", "devDependencies", "optionalDependencies"].map(|key| package[key].as_object());
-    let urls = named.into_iter().flatten().flat_map(|table| table.values().filter_map(Value::as_str));
-    urls.filter(|wanted| wanted.starts_with("http")).for_each(|url| index.add(url));
+    let wanted_keys =
+        Vec::from_iter(named.into_iter().flatten().flat_map(|table| table.keys().map(String::as_str)));
+    for wanted in named.into_iter().flatten().flat_map(|table| table.values().filter_map(Value::as_str)) {
+        let local = wanted.strip_prefix("file:").or(wanted.starts_with('.').then_some(wanted));
+        if local.is_some_and(|path| !path.starts_with('/')) {
+            let (source, wanted) = (quoted(&built.source), quoted(wanted));
+            return Err(Error::input(format!(
+                "{source} names {wanted}; give its absolute path, and grant that with --ro"
+            )));
+        }
+        if wanted.to_ascii_lowercase().starts_with("http") {
+            index.add_download(wanted);
+        }
+    }
+    // These files stay in the environment, where install scripts and programs read them.
+    for (name, text) in &files {
+        let texts = Vec::from_iter(text.split('"'));
+        let is_fetched =
+            |key: &str| *name != LOCK && wanted_keys.contains(&key) || key == "resolved" || key == "tarball";
+        if let Some([key, ..]) = texts.windows(3).find(|pair| is_fetched(pair[0]) && has_password(pair[2])) {
+            return Err(Error::input(format!(
+                "in {name}, the URL of {} has a login or a query, which programs could read; put the password in .npmrc",
+                quoted(key)
+            )));
+        }
+    }
     index.inherit(&["NODE_EXTRA_CA_CERTS"]);
 
     let npm = |words: &str| {
@@ -34,9 +58,9 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
             .args(["--no-update-notifier", "--prefix"])
             .args([&built.folder])
     };
-    // A git dependency's scripts would run even so.
+    // The `prepare` script of a git or a local dependency would run even so.
     let download = npm(&format!(
-        "{} --ignore-scripts --git=false --no-audit --no-fund",
+        "{} --ignore-scripts --git=false --script-shell=/bin/true --install-links --no-audit --no-fund",
         if files.len() > 1 { "ci" } else { "install" }
     ));
     let download = download
@@ -44,7 +68,8 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
     // node-gyp would otherwise download the headers.
     let prefix =
         built.base.parent().and_then(Path::parent).filter(|prefix| prefix.join("include/node").is_dir());
-    let rebuild = npm("rebuild").args(prefix.map(|prefix| format!("--nodedir={}", prefix.display())));
+    let rebuild =
+        npm("rebuild --install-links").args(prefix.map(|prefix| format!("--nodedir={}", prefix.display())));
     let close = Job::command(&built.base).args(["finish.cjs", &built.name]).args([&built.folder]);
     let steps = vec![
         Step { doing: "downloading", job: download, index: Some(index) },
@@ -56,6 +81,10 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
         },
     ];
     Ok(Recipe { sources: files.iter().map(|(_, text)| text.clone()).collect(), files, steps })
+}
+
+fn has_password(url: &str) -> bool {
+    without_password(url) != url && !url.contains("ssh://")
 }
 
 /// Those of npm's settings that say where packages come from. A later place overrides an earlier one.

@@ -1,6 +1,6 @@
 //! A venv from a requirements file, with the index that pip itself would use.
 
-use super::index::{Index, expanded, in_home};
+use super::index::{Index, expanded, in_home, without_password};
 use super::{Recipe, Step, read};
 use crate::error::{Error, Result};
 use crate::host::environments::Environment;
@@ -38,8 +38,10 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
     let netrc =
         std::env::var_os("NETRC").map(PathBuf::from).or(in_home(".netrc")).filter(|path| path.is_file());
     let logins = netrc.as_deref().map(read).transpose()?.unwrap_or_default();
-    let has_login =
-        index.hosts.iter().any(|host| logins.split_whitespace().any(|word| word == host.host.to_string()));
+    let has_login = index
+        .hosts
+        .union(&index.downloads)
+        .any(|host| logins.split_whitespace().any(|word| word == host.host.to_string()));
     index.has_password |= has_login || settings.contains_key("client-cert");
 
     let (folder, source, wheels) =
@@ -129,7 +131,7 @@ fn option(line: &str) -> Option<(&str, &str)> {
     Some((name, value.trim().trim_matches(['"', '\''])))
 }
 
-/// The text of a requirements file and of those that it includes, without comments.
+/// The text of a requirements file and of those that it includes, without comments and passwords.
 fn requirements(first: &Path, index: &mut Index) -> Result<Vec<String>> {
     let (mut files, mut texts) = (vec![first.to_owned()], Vec::new());
     while let Some(file) = files.get(texts.len()).cloned() {
@@ -141,8 +143,14 @@ fn requirements(first: &Path, index: &mut Index) -> Result<Vec<String>> {
             index.has_password = true;
         }
         for line in expanded(&text).lines() {
-            let urls = line.split([' ', '=', '"', '\'']).chain(line.split_once('@').map(|(_, url)| url));
-            urls.filter(|word| word.contains("://")).for_each(|url| index.add(url));
+            for url in line.split([' ', '\t', '"', '\'']).filter(|word| word.contains("://")) {
+                let start =
+                    url.find("://").and_then(|end| url[..end].rfind(['=', '@'])).map_or(0, |at| at + 1);
+                match option(line).is_some_and(|(name, _)| !["-e", "--editable"].contains(&name)) {
+                    true => index.add(&url[start..]),
+                    false => index.add_download(&url[start..]),
+                }
+            }
             match option(line).map(|(name, value)| (name, file.with_file_name(value), value.contains("://")))
             {
                 Some(("-r" | "--requirement" | "-c" | "--constraint", path, false))
@@ -160,7 +168,13 @@ fn requirements(first: &Path, index: &mut Index) -> Result<Vec<String>> {
                 quoted(first)
             )));
         }
-        texts.push(text);
+        texts.push(
+            Vec::from_iter(expanded(&text).split_inclusive([' ', '\n']).map(|word| {
+                let url = word.trim_end();
+                without_password(url) + &word[url.len()..]
+            }))
+            .concat(),
+        );
     }
     index.paths.extend(files);
     Ok(texts)

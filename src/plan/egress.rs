@@ -4,7 +4,7 @@ use super::paths::{self, View};
 use super::{Plan, c_string};
 use crate::error::{Error, Result, describe};
 use crate::policy::Policy;
-use crate::policy::egress::{PLACEHOLDER, PROXY, Secret};
+use crate::policy::egress::{Egress, PLACEHOLDER, PROXY, Secret};
 use crate::policy::endpoint::Host;
 use crate::sys;
 use crate::text::quoted;
@@ -63,6 +63,11 @@ pub(super) fn check(policy: &Policy, view: &View) -> Result<()> {
             "the proxy is reached over the run's loopback; remove network.loopback = false",
         ));
     }
+    if policy.egress.allows(&PROXY.into()) {
+        return Err(Error::input(format!(
+            "{PROXY} is the proxy's own address inside the run, so it cannot be allowed"
+        )));
+    }
     let mut variables = std::collections::BTreeMap::new();
     for (name, credential) in &policy.egress.credentials {
         let refuse = |cause: String| Err(Error::input(format!("the credential {}: {cause}", quoted(name))));
@@ -76,19 +81,25 @@ pub(super) fn check(policy: &Policy, view: &View) -> Result<()> {
                 ));
             }
         }
-        let grant_of =
-            |real: &Path| view.covering(real).map(|(folder, visible)| (quoted(folder), visible.writable));
-        let writable_on_the_way = |path: &Path| {
-            let route = paths::follow(path).ok()?;
-            let mut stops = route.links.iter().map(|(link, _)| link).chain([&route.real]);
-            stops.find_map(|stop| grant_of(stop).filter(|(_, is_writable)| *is_writable))
-        };
+    }
+    keep_out_of_sight(&policy.egress, policy.image.as_deref(), view)
+}
+
+/// Refuses a file of these credentials that a program with this view could read or change.
+pub(crate) fn keep_out_of_sight(egress: &Egress, image: Option<&Path>, view: &View) -> Result<()> {
+    let grant_of =
+        |real: &Path| view.covering(real).map(|(folder, visible)| (quoted(folder), visible.writable));
+    let writable_on_the_way = |path: &Path| {
+        let route = paths::follow(path).ok()?;
+        let mut stops = route.links.iter().map(|(link, _)| link).chain([&route.real]);
+        stops.find_map(|stop| grant_of(stop).filter(|(_, is_writable)| *is_writable))
+    };
+    for (name, credential) in &egress.credentials {
+        let refuse = |cause: String| Err(Error::input(format!("the credential {}: {cause}", quoted(name))));
         if let Secret::File(path) = &credential.secret {
             let real = path.canonicalize().unwrap_or_else(|_| path.clone());
-            let in_image = policy
-                .image
-                .iter()
-                .find(|image| image.canonicalize().is_ok_and(|image| real.starts_with(image)));
+            let in_image =
+                image.filter(|image| image.canonicalize().is_ok_and(|image| real.starts_with(image)));
             let open = grant_of(&real).or_else(|| writable_on_the_way(path)).map(|(folder, _)| folder);
             if let Some(folder) = open.or(in_image.map(quoted)) {
                 return refuse(format!(

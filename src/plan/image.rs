@@ -55,6 +55,9 @@ impl Image {
             {
                 "lacks it"
             }
+            false if grant.path.canonicalize().is_ok_and(|real| Self::replaces(&real)) => {
+                "has no place for the host's files that this leads to"
+            }
             is_replaced => return Ok(!is_replaced),
         };
         let (path, image) = (quoted(&grant.path), quoted(&self.folder));

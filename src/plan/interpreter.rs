@@ -70,7 +70,11 @@ pub(super) fn grants(path: &Path, view: &View, host: &Host) -> Result<Vec<Grant>
 
 /// What a policy's interpreter adds to its grants, or `None` where this host cannot tell.
 pub(crate) fn needed(policy: &Policy) -> Option<Vec<Grant>> {
-    let Some(named) = policy.interpreter.as_ref().filter(|_| policy.image.is_none()) else {
+    let image = policy.image.as_deref().map(Image::open).transpose().ok()?;
+    let is_the_hosts = |named: &&PathBuf| {
+        image.as_ref().is_none_or(|image| named.is_absolute() && image.find(named).is_none())
+    };
+    let Some(named) = policy.interpreter.as_ref().filter(is_the_hosts) else {
         return Some(Vec::new());
     };
     grants(

@@ -19,7 +19,7 @@ pub(crate) use interpreter::needed as interpreter_grants;
 pub(crate) use tracing::Tracing;
 
 use crate::error::{Context, Error, Lack, Result};
-use crate::host::environments::{Environment, Kind};
+use crate::host::environments::{Environment, Kind, home_of};
 use crate::host::{Host, NOBODY, cgroup};
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::promise::Promise;
@@ -391,6 +391,19 @@ fn view(
             let (folder, fixed) = (quoted(folder), quoted(fixed));
             return Err(Error::input(format!(
                 "through {folder} the program could change {fixed}; grant another folder"
+            )));
+        }
+    }
+    let named =
+        policy.image.clone().into_iter().chain(packages.map(|packages| home_of(&packages.name)).transpose()?);
+    for path in named {
+        let links = paths::follow(&path).map(|route| route.links).unwrap_or_default();
+        if let Some((link, _)) =
+            links.iter().find(|(link, _)| view.covering(link).is_some_and(|(_, seen)| seen.writable))
+        {
+            let (path, link) = (quoted(&path), quoted(link));
+            return Err(Error::input(format!(
+                "{path} is reached through the link {link}, which the program could change"
             )));
         }
     }

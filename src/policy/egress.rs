@@ -40,6 +40,10 @@ pub(crate) enum Secret {
 impl std::fmt::Display for Secret {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
+            // Many keys would pass for a name, and may have been pasted in its place.
+            Secret::Variable(name) if name.len() > 19 && name.contains(char::is_lowercase) => {
+                write!(f, "the variable that `from_env` names")
+            }
             Secret::Variable(name) => write!(f, "the variable {}", crate::text::quoted(name)),
             Secret::File(path) => write!(f, "the file {}", crate::text::quoted(path)),
         }

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::policy::egress::{Credential, SECRET_MARK, Secret, Upstream, prefix};
 use crate::policy::endpoint::Host;
 use crate::policy::plain_name;
+use crate::proxy::http::HOP_BY_HOP;
 use std::collections::BTreeSet;
 
 const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
@@ -80,8 +81,7 @@ fn header(source: &Source, entry: &Text) -> Result<(String, String)> {
     let is_fit = |(name, value): &(&str, &str)| {
         !name.is_empty()
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
-            && !["host", "content-length", "transfer-encoding", "connection"]
-                .contains(&&*name.to_ascii_lowercase())
+            && !HOP_BY_HOP.contains(&&*name.to_ascii_lowercase())
             && value.contains(SECRET_MARK)
             && value.chars().all(|c| c.is_ascii_graphic() || c == ' ')
     };

@@ -11,11 +11,14 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use std::sync::Arc;
 
-/// With these, a server may take a request for one of another method, path or host, or pack its answer
-/// so that the secret could not be found in it.
-const WITHHELD: [&str; 9] = [
+/// With these, a server may take a request for one of another method, path or host, or pack or cut its
+/// answer so that the secret could not be found in it.
+const WITHHELD: [&str; 12] = [
     "accept-encoding",
     "forwarded",
+    "if-range",
+    "range",
+    "request-range",
     "x-forwarded-",
     "x-host",
     "x-http-method",

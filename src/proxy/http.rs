@@ -7,7 +7,7 @@ use std::io::{self, BufRead, Read};
 const LONGEST_HEAD: u64 = 64 << 10;
 const MOST_HEADERS: usize = 128;
 /// These are about one connection, or are set anew.
-const HOP_BY_HOP: [&str; 11] = [
+pub(crate) const HOP_BY_HOP: [&str; 11] = [
     "connection",
     "content-length",
     "expect",

@@ -43,7 +43,9 @@ impl Socket {
         while poll(&mut watched, PollTimeout::NONE) == Err(Errno::EINTR) {}
         match watched[0].any() != Some(false) || poll(&mut [own()], GRACE_MS) == Ok(1) {
             true => Ok(()),
-            false => Err(io::ErrorKind::ConnectionAborted.into()),
+            false => {
+                Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the program closed its side first"))
+            }
         }
     }
 

@@ -37,8 +37,10 @@ const SEARCH: &str = r"import ctypes, glob, os, sys, urllib.error, urllib.reques
 wanted, found = sys.argv[1].encode(), set()
 def search(place, data):
     if wanted in data[::-1]: found.add(place)
-try: urllib.request.urlopen(os.environ.get('OPENAI_BASE_URL', 'http://good.test') + '/echo')
-except urllib.error.HTTPError as answer: search('answer', answer.read() + bytes(answer.headers))
+try: urllib.request.urlopen(urllib.request.Request(os.environ.get('OPENAI_BASE_URL', 'http://good.test') + '/echo', headers={'Range': 'bytes=0-3'}))
+except urllib.error.HTTPError as answer:
+    search('answer', answer.read() + bytes(answer.headers))
+    assert answer.headers.get('Ranged', 'None') == 'None' or 'OPENAI_BASE_URL' not in os.environ
 search('environment', b''.join(os.environb.values()))
 for place, pattern in [('files', '/etc/*'), ('files', '/tmp/*.key'), ('files', sys.argv[2]), ('proc', '/proc/[0-9]*/environ'), ('proc', '/proc/[0-9]*/cmdline'), ('proc', '/proc/[0-9]*/fd/[3-9]')]:
     for path in filter(os.path.isfile, glob.glob(pattern)):
@@ -103,6 +105,9 @@ fn a_secret_that_is_missing_or_exposed_is_refused(f: &Fixture) {
             &format!("KEY={SECRET} COPY={SECRET} qharden run --env COPY"),
             "would show the program the secret",
         ),
+        ("from_env = 'sk_0123456789abcdefghij'", "qharden run", "the variable that `from_env` names"),
+        ("from_env = 'KEY'\nheader = 'Upgrade: {secret}'", "qharden run", "a header is"),
+        ("from_env = 'KEY'", "qharden run --allow 127.0.0.1:888", "the proxy's own address"),
         ("from_file = './none.key'", "qharden run", "cannot be read"),
         ("from_file = './data/the.key'", "qharden run --ro data", "which the program can see"),
     ] {
@@ -112,4 +117,7 @@ fn a_secret_that_is_missing_or_exposed_is_refused(f: &Fixture) {
             ran.is(125, "error").says(&[cause]).stdout.is_empty() && !format!("{ran:?}").contains(SECRET)
         );
     }
+    f.file("sh.toml", "version = 1\nextends = 'shell'\nfilesystem.read = ['./data']");
+    let ran = f.shell("echo | qharden batch -p python=profile.toml -p shell=sh.toml -");
+    assert_eq!(ran.says(&["which the program can see"]).code, Some(2));
 }

@@ -109,8 +109,10 @@ def prepare_metadata_for_build_wheel(folder, *_, **__):
 }
 
 fn node_modules_are_built_with_their_scripts_confined(f: &Fixture) {
-    let script =
-        format!("cat {} ~/.npmrc > loot; env >> loot; echo built > mark", f.file("canary", "canary-text"));
+    let script = format!(
+        "cat {} ~/.npmrc > loot; chmod 777 loot ../..; env >> loot; echo built > mark",
+        f.file("canary", "canary-text")
+    );
     f.file(
         "package/package.json",
         serde_json::json!({ "name": "nosy", "version": "1.0.0", "scripts": { "postinstall": script } })
@@ -124,8 +126,20 @@ fn node_modules_are_built_with_their_scripts_confined(f: &Fixture) {
         ".npmrc",
         "registry=https://index.test/private/\n//index.test/private/:_auth=${TOKEN}\ncafile=${PWD}/ca.pem",
     );
-    f.file("package.json", r#"{ "dependencies": { "nosy": "1" } }"#);
-    f.in_world("TOKEN=bWU6aW5kZXgtcGFzc3dvcmQ= qharden env create web").prints("").says(&["1 package"]);
+    let prepare = "cat ~/.npmrc > $npm_config_prefix/early-loot";
+    let local = serde_json::json!({ "name": "local", "version": "1.0.0", "scripts": { "prepare": prepare } });
+    f.file("local/package.json", local.to_string());
+    f.file("local/index.js", "console.log('local')");
+    let wanted = serde_json::json!({ "nosy": "1", "local": format!("file:{}", f.path("local")) });
+    f.file("package.json", serde_json::json!({ "dependencies": wanted }).to_string());
+    f.in_world("TOKEN=bWU6aW5kZXgtcGFzc3dvcmQ= qharden env create web --ro local")
+        .prints("")
+        .says(&["2 packages"]);
+    assert_eq!(
+        f.shell("grep -rl bWU6aW5k .local; find .local/share/qharden/envs/web/* ! -type l -perm /022").stdout,
+        ""
+    );
+    f.script(&["--environment", "web"], "a.js", "require('local')").prints("local\n");
 
     let web = ["--environment", "web"];
     f.script(&web, "a.js", "require('nosy')").prints("built false\n");
@@ -148,7 +162,11 @@ fn mistakes_with_environments_are_named(f: &Fixture) {
         .says(&["no environment is named `none`", "qharden env create none"]);
     f.file("sub/package.json", "{,}");
     f.file("sub/loop.txt", "-r absent.txt");
+    f.file("near/package.json", r#"{ "dependencies": { "a": "file:../a" } }"#);
+    f.file("open/package.json", r#"{ "dependencies": { "a": "https://me:word@a.test/a.tgz" } }"#);
     for (line, cause) in [
+        ("create a near", "give its absolute path"),
+        ("create a open", "put the password in .npmrc"),
         ("create a", "no requirements.txt"),
         ("create ../a sub", "the name of an environment"),
         ("create a sub", "is not JSON: key must be a string at line 1"),
@@ -189,4 +207,17 @@ fn an_images_links_never_lead_to_the_host(f: &Fixture) {
     f.shell(&copy).prints("");
     let ran = f.run(&["-p", &in_image(f, "./mine"), "--", "cat", "/opt/canary", "/usr/etc/debian_version"]);
     assert_eq!((ran.is(1, "failed").stderr.matches("No such file").count(), ran.stdout.as_str()), (2, ""));
+
+    f.shell("ln -s ../mine hidden/current; ln -s /usr/share theirs").prints("");
+    let through_link = in_image(f, "./hidden/current");
+    f.run(&["-p", &through_link, "--rw", &folder, "--", "cat"]).is(125, "error").says(&["through the link"]);
+    f.run(&["-p", &through_link, "--ro", &f.path("theirs"), "--", "cat"])
+        .is(125, "error")
+        .says(&["the host's files"]);
+    let bare = f.file("bare.toml", "version = 1\nextends = 'shell'\nfilesystem.root = './mine'");
+    let more = f.file(
+        "more.toml",
+        format!("version = 1\nextends = '{bare}'\nrun.interpreter = '{image}/usr/bin/bash'"),
+    );
+    assert!(f.shell(&format!("qharden profile diff {bare} {more}")).stdout.contains(&format!("{image}/usr")));
 }

@@ -67,7 +67,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             case ["bytes", count]:
                 self.answer(200, bytes(int(count)))
             case ["echo"]:
-                self.answer(401, f"wrong key: {key}".encode(), Echo=key)
+                self.answer(401, f"wrong key: {key}".encode(), Echo=key, Ranged=str(self.headers["Range"]))
             case ["stall"]:
                 threading.Event().wait(60)
             case ["go-on"]:

@@ -3,6 +3,8 @@
 use super::Args;
 use crate::batch::profiles::Profiles;
 use crate::error::{Error, Result};
+use crate::plan::egress::keep_out_of_sight;
+use crate::plan::paths::View;
 use crate::policy::Policy;
 use crate::policy::limits::Limit;
 use crate::task::Language;
@@ -54,6 +56,15 @@ pub(super) fn profiles(args: &Args) -> Result<Profiles> {
         match interpreted == Some(*language) {
             true => args.overrides.apply(policy)?,
             false => args.overrides.apply_but_interpreter(policy)?,
+        }
+    }
+    for holder in policies.values().filter(|policy| !policy.egress.credentials.is_empty()) {
+        for other in policies.values() {
+            keep_out_of_sight(
+                &holder.egress,
+                other.image.as_deref(),
+                &View::of_those_present(other.grants.keys())?,
+            )?;
         }
     }
     let most = |setting: &String| {
