@@ -1,44 +1,14 @@
-"""Measures `qharden batch`: its throughput beside no sandbox and bubblewrap, and whether a long batch slows down.
+"""Measures whether a long `qharden batch` slows down or grows.
 
-Usage: python3 benches/batch.py throughput TASKS.jsonl | long COUNT
+Usage: python3 benches/batch.py COUNT
 """
 
 import json
-import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-
-JOBS = str(os.cpu_count())
-BWRAP = "bwrap --unshare-all --ro-bind /usr /usr --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev"
-
-
-def throughput(tasks: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = []
-        for number, line in enumerate(Path(tasks).read_text().splitlines()):
-            paths.append(f"{folder}/{number}.py")
-            Path(paths[-1]).write_text(json.loads(line)["code"])
-        each, python = ["xargs", "-n1", "-P", JOBS], ["/usr/bin/python3", "-I"]
-        commands = {
-            "no sandbox": [*each, *python],
-            "qharden batch": ["qharden", "batch", "-q", "-j", JOBS, tasks],
-            "bubblewrap": [*each, *BWRAP.split(), "--tmpfs", "/tmp", "--ro-bind", folder, folder, *python],
-        }
-        seconds: dict[str, list[float]] = {name: [] for name in commands}
-        for _ in range(9):
-            for name, command in commands.items():
-                start = time.perf_counter()
-                subprocess.run(
-                    command, input="\n".join(paths), text=True, check=True, stdout=subprocess.DEVNULL
-                )
-                seconds[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    for name, median in medians.items():
-        print(f"{name:14} {median:.2f} s  {median / medians['no sandbox']:.2f} of no sandbox")
 
 
 def long(count: str) -> None:
@@ -66,4 +36,4 @@ def long(count: str) -> None:
 
 
 if __name__ == "__main__":
-    {"throughput": throughput, "long": long}[sys.argv[1]](sys.argv[2])
+    long(sys.argv[1])

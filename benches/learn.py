@@ -1,12 +1,11 @@
-"""Measures `qharden learn`: the cost of tracing, its memory, and how well its estimate holds.
+"""Measures `qharden learn`: its memory, and how well its estimate holds.
 
-Usage: python3 benches/learn.py tracing | memory | estimate TASKS.jsonl
+Usage: python3 benches/learn.py memory | estimate TASKS.jsonl
 """
 
 import json
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,33 +15,6 @@ from pathlib import Path
 
 LEARN = ["qharden", "learn", "--force", "-o", "out.toml", "--report", "report.json"]
 QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-
-
-def tracing() -> None:
-    suite = [
-        "/usr/bin/python3",
-        "-I",
-        "-m",
-        "test",
-        "test_glob",
-        "test_shutil",
-        "test_pathlib",
-        "test_tempfile",
-    ]
-    commands = {
-        "no tracer": suite,
-        "strace -f": ["strace", "-f", "-o", "/dev/null", *suite],
-        "qharden learn": [*LEARN, "--no-replay", "--", *suite],
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in commands}
-    for _ in range(5):
-        for name, command in commands.items():
-            start = time.perf_counter()
-            subprocess.run(command, check=True, **QUIET)
-            seconds[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    for name, median in medians.items():
-        print(f"{name:14} {median:.2f} s  {median / medians['strace -f']:.2f} of strace")
 
 
 def memory() -> None:
@@ -94,4 +66,4 @@ if __name__ == "__main__":
     arguments = [Path(path).read_text().splitlines() for path in sys.argv[2:]]
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        {"tracing": tracing, "memory": memory, "estimate": estimate}[sys.argv[1]](*arguments)
+        {"memory": memory, "estimate": estimate}[sys.argv[1]](*arguments)

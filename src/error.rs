@@ -24,6 +24,8 @@ pub struct Error {
     message: String,
     /// Set if nothing has run, and a plan that does without this may work.
     pub(crate) lack: Option<Lack>,
+    /// Set if nothing has run, and another template may work.
+    pub(crate) blames_template: bool,
     /// The message begins with it.
     pub(crate) place: Option<Box<Place>>,
 }
@@ -41,7 +43,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { kind, message, lack: None, place: None }
+        Self { kind, message, lack: None, blames_template: false, place: None }
     }
 
     pub(crate) fn showing(self, lack: Option<Lack>) -> Self {

@@ -1,6 +1,6 @@
 //! What to run, and where its input and output go.
 
-use crate::error::{Error, ErrorKind, Result, describe};
+use crate::error::{Context, Error, ErrorKind, Result, describe};
 use crate::text::quoted;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -53,6 +53,11 @@ impl Job {
             entry: None,
             is_disturbed: false,
         }
+    }
+
+    pub(crate) fn nothing() -> Result<Self> {
+        let probe = crate::probe::Probe::new(Vec::new()).cannot("create a probe's record")?;
+        Ok(Self::new(Program::Probe(probe)))
     }
 
     /// A script for the profile's interpreter. It appears in the scratch folder as `name`.

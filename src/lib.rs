@@ -53,7 +53,7 @@ mod workers;
 
 pub use error::{Error, ErrorKind};
 pub use job::Job;
-pub use launch::{Outcome, Sandbox};
+pub use launch::{Outcome, Sandbox, Workspace};
 pub use policy::limits::Limit;
 pub use policy::{Access, Policy, Posture};
 pub use report::{Breach, Denial, Enforced, ProfileId, Report, Status, Usage};

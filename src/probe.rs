@@ -3,6 +3,7 @@
 //! As data, a probe needs no interpreter and no `unsafe` of its own, runs under any filter, and can
 //! be handed to another sandbox. Every step is bounded.
 
+use crate::policy::tables::Arch;
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -141,6 +142,15 @@ impl Probe {
         let record = crate::sys::fd::above_stdio(memfd_create(c"probe", MFdFlags::MFD_CLOEXEC)?)?;
         nix::unistd::ftruncate(&record, RECORD_BYTES as i64)?;
         Ok(Self { ops, record: Arc::new(record), as_compiler: false, dry: None })
+    }
+
+    /// For a warm fork, which has none of this process's memory, and reads the steps from behind the record.
+    pub(crate) fn spell_out(&self) -> std::io::Result<()> {
+        let calls = ["clock_gettime", "clock_nanosleep", "clone", "execve", "exit_group", "mmap"];
+        let numbers = std::collections::BTreeMap::from(calls.map(|call| (call, Arch::NATIVE.number(call))));
+        let text = serde_json::to_vec(&serde_json::json!({ "ops": self.ops, "numbers": numbers }))?;
+        let file = std::fs::File::from(self.record.try_clone()?);
+        std::os::unix::fs::FileExt::write_all_at(&file, &text, RECORD_BYTES as u64)
     }
 }
 

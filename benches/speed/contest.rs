@@ -31,7 +31,7 @@ pub fn peers(shown: &str) -> Vec<(&'static str, Words)> {
         (
             "bwrap",
             "--unshare-all --ro-bind /usr /usr --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev --tmpfs /tmp",
-            format!("--ro-bind {shown} {shown}"),
+            format!("--ro-bind {shown} {shown} --ro-bind-try /etc/alternatives /etc/alternatives"),
         ),
         (
             "nsjail",

@@ -2,18 +2,30 @@
 //!
 //! The contestants take turns, so that drift in the machine hits all alike. This program is also their workload.
 
+mod batch;
+mod calls;
 mod contest;
+mod pause;
 mod proxy;
 mod start;
 mod supervisor;
 
-const PARTS: &[(&str, fn())] =
-    &[("start", start::measure), ("supervisor", supervisor::measure), ("proxy", proxy::measure)];
+const PARTS: &[(&str, fn())] = &[
+    ("start", start::measure),
+    ("batch", batch::measure),
+    ("calls", calls::measure),
+    ("tracing", calls::measure_tracing),
+    ("supervisor", supervisor::measure),
+    ("pause", pause::measure),
+    ("proxy", proxy::measure),
+];
 
 fn main() {
     let words = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
     match &Vec::from_iter(words.iter().map(String::as_str))[..] {
         ["as-client", route, address, bytes] => proxy::client(route, address, bytes.parse().unwrap()),
+        ["as-caller", kind] => calls::call(kind),
+        ["as-floor", command @ ..] => calls::floor(command),
         names => {
             let known = Vec::from_iter(PARTS.iter().map(|(name, _)| *name));
             assert!(names.iter().all(|name| known.contains(name)), "the parts are {known:?}");

@@ -7,6 +7,7 @@
 
 from ._result import Breach, Denial, QhardenError, Result, Status, Usage
 from ._sandbox import Sandbox, Task
+from ._workspace import Workspace
 from .human_eval import check_correctness
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "Status",
     "Task",
     "Usage",
+    "Workspace",
     "check_correctness",
 ]

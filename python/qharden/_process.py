@@ -37,13 +37,16 @@ def _read(file: IO[bytes]) -> bytes:
     return file.read()
 
 
-def _failure(stderr: IO[bytes], exit_code: int | None) -> QhardenError:
+def failure(stderr: IO[bytes], exit_code: int | None) -> QhardenError:
     said = _read(stderr).decode(errors="replace").strip().removeprefix("qharden: ")
     return QhardenError(said or f"qharden ended with {exit_code} before its work was done")
 
 
 def _parse(line: bytes) -> Report:
-    report: Report = json.loads(line)
+    return checked_posture(json.loads(line))
+
+
+def checked_posture(report: Report) -> Report:
     if fallback := (report["enforced"] or {}).get("fallback"):
         warnings.warn(
             f"qharden uses the weaker `confined` posture: {fallback}; see `qharden doctor`", stacklevel=2
@@ -64,11 +67,11 @@ def _streams(task: bytes) -> Iterator[dict[str, Any]]:
 def _only_report(streams: Mapping[str, Any], exit_code: int | None) -> Report:
     line = _read(streams["stdout"])
     if not line.endswith(b"\n"):
-        raise _failure(streams["stderr"], exit_code)
+        raise failure(streams["stderr"], exit_code)
     return _parse(line)
 
 
-def _command(options: Sequence[str], jobs: int) -> list[str]:
+def command(options: Sequence[str], jobs: int) -> list[str]:
     return [binary(), "batch", "--quiet", f"--jobs={jobs}", *options, "-"]
 
 
@@ -76,7 +79,7 @@ def run_one(options: Sequence[str], task: bytes) -> Report:
     with _streams(task) as streams:
         try:
             return _only_report(
-                streams, subprocess.run(_command(options, 1), check=False, **streams).returncode
+                streams, subprocess.run(command(options, 1), check=False, **streams).returncode
             )
         except OSError as cause:
             raise QhardenError(f"cannot start qharden: {cause}") from cause
@@ -85,7 +88,7 @@ def run_one(options: Sequence[str], task: bytes) -> Report:
 async def run_one_async(options: Sequence[str], task: bytes) -> Report:
     with _streams(task) as streams:
         try:
-            process = await asyncio.create_subprocess_exec(*_command(options, 1), **streams)
+            process = await asyncio.create_subprocess_exec(*command(options, 1), **streams)
         except OSError as cause:
             raise QhardenError(f"cannot start qharden: {cause}") from cause
         try:
@@ -101,7 +104,7 @@ def run_many(options: Sequence[str], tasks: Iterator[bytes], jobs: int) -> Gener
     with tempfile.TemporaryFile() as stderr:
         try:
             process = subprocess.Popen(
-                _command(options, jobs),
+                command(options, jobs),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
@@ -147,11 +150,11 @@ def _exchange(
             try:
                 unsent = unsent[process.stdin.write(unsent) or 0 :]
             except BrokenPipeError:
-                raise _failure(stderr, process.wait()) from None
+                raise failure(stderr, process.wait()) from None
         if process.stdout.fileno() in ready:
             chunk = process.stdout.read(1 << 16)
             if not chunk:
-                raise _failure(stderr, process.wait())
+                raise failure(stderr, process.wait())
             received += chunk
             if b"\n" in chunk:
                 *lines, received = received.split(b"\n")
@@ -161,7 +164,7 @@ def _exchange(
                         raise QhardenError(f"qharden answered for an unknown task, {position!r}")
                     finished[position] = report
         elif not ready and process.poll() is not None:
-            raise _failure(stderr, process.returncode)
+            raise failure(stderr, process.returncode)
         while given in finished:
             yield finished.pop(given)
             given += 1

@@ -9,8 +9,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Union
 
-from . import _process
+from . import _process, _warm
 from ._result import QhardenError, Result
+from ._workspace import Workspace
 
 #: A task as `qharden batch` reads it, in which `id` is optional; or just its code.
 Task = Union[str, Mapping[str, Any]]
@@ -34,11 +35,16 @@ def _paths(paths: _Path | Iterable[_Path]) -> list[str]:
 class Sandbox:
     """Runs each program in a fresh sandbox under one profile.
 
-    It holds no process and no lock, so it can be shared by threads, used after a fork, and pickled.
+    It can be shared by threads, used after a fork, and pickled.
+
+    With `warm`, Python programs start as forks of an interpreter that has imported the profile's modules and those in
+    `preload`. One stays loaded for each `run` that was under way at once, until the sandbox is closed or collected.
 
     `profile` is a built-in name, a name in your config folder or a path; `None` gives each task its language's
     built-in one. A limit is spelled as in a profile ("1GiB", "30s"), or is a number of bytes or seconds.
     """
+
+    _warm: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -64,7 +70,14 @@ class Sandbox:
         environment: str | None = None,
         connections: int | None = None,
         traffic: _Limit | None = None,
+        warm: bool = False,
+        preload: Iterable[str] = (),
     ) -> None:
+        modules = [preload] if isinstance(preload, str) else list(preload)
+        if modules and not warm:
+            raise QhardenError("preload needs warm=True")
+        if warm:
+            self._warm = ("--warm", *(f"--preload={module}" for module in modules))
         if profile is not None and (not isinstance(profile, str) or re.search(r"/|\.toml$", profile)):
             profile = os.path.abspath(profile)
         if interpreter is not None and os.path.exists(interpreter):
@@ -97,7 +110,22 @@ class Sandbox:
         )
 
     def __repr__(self) -> str:
-        return f"Sandbox({' '.join(option for option in self._options if not option.startswith('--env='))})"
+        shown = (option for option in self._options + self._warm if not option.startswith("--env="))
+        return f"Sandbox({' '.join(shown)})"
+
+    def __enter__(self) -> Sandbox:  # noqa: PYI034
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the warm interpreters that are not in use. A later call starts another."""
+        _warm.close(self)
+
+    def workspace(self) -> Workspace:
+        """Opens an empty private folder for several commands. They start cold."""
+        return Workspace(self._options)
 
     def run(
         self,
@@ -112,7 +140,9 @@ class Sandbox:
     ) -> Result:
         """Runs one program. `limits` can only lower the sandbox's. A fired limit is a field of the result."""
         task = _single(code, stdin, test, expected_stdout, files, language, limits)
-        return _checked(_process.run_one(self._options, task))
+        if self._warm:
+            return _checked(_warm.run_one(self, self._options + self._warm, task))
+        return _checked(_process.run_one(self._options, _process.encode(task)))
 
     async def run_async(
         self,
@@ -127,7 +157,9 @@ class Sandbox:
     ) -> Result:
         """As `run`. Cancelling it ends the program."""
         task = _single(code, stdin, test, expected_stdout, files, language, limits)
-        return _checked(await _process.run_one_async(self._options, task))
+        if self._warm:
+            return _checked(await _warm.run_one_async(self, self._options + self._warm, task))
+        return _checked(await _process.run_one_async(self._options, _process.encode(task)))
 
     def map(self, tasks: Iterable[Task], *, jobs: int | None = None) -> Iterator[Result]:
         """Runs `jobs` tasks at once, one for each core by default, and yields their results in order.
@@ -153,7 +185,7 @@ class Sandbox:
         count = len(os.sched_getaffinity(0)) if jobs is None else jobs
         if count < 1:
             raise QhardenError("jobs must be at least 1")
-        with contextlib.closing(_process.run_many(self._options, lines(), count)) as reports:
+        with contextlib.closing(_process.run_many(self._options + self._warm, lines(), count)) as reports:
             for report in reports:
                 yield Result.from_report({**report, **corrections.popleft()})
 
@@ -178,7 +210,7 @@ def _single(
     files: Mapping[str, str] | None,
     language: str | None,
     limits: Mapping[str, _Limit] | None,
-) -> bytes:
+) -> dict[str, Any]:
     task = {
         "code": code,
         "stdin": stdin,
@@ -186,7 +218,7 @@ def _single(
         "expected_stdout": expected_stdout,
         "language": language,
     }
-    return _process.encode(as_fields({**task, "files": dict(files or {}), "limits": limits}, 0))
+    return as_fields({**task, "files": dict(files or {}), "limits": limits}, 0)
 
 
 def _checked(report: _process.Report) -> Result:

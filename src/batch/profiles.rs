@@ -3,11 +3,13 @@
 use crate::error::{Error, Result};
 use crate::host::environments::Environment;
 use crate::launch::Sandbox;
+use crate::launch::warm::{Purpose, Warm};
 use crate::policy::Policy;
 use crate::policy::limits::Limit;
 use crate::task::{Language, Task, Whitespace, short_digest};
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
 
 struct Choice {
     policy: Policy,
@@ -21,6 +23,7 @@ pub(crate) struct Profiles {
     /// How high a task may set a ceiling, where that is above its profile's.
     allowed: BTreeMap<Limit, u64>,
     whitespace: Whitespace,
+    warm: Option<Arc<Warm>>,
 }
 
 impl Profiles {
@@ -33,7 +36,19 @@ impl Profiles {
             language.make_reproducible(&mut policy);
             (language, Choice { policy, settings: OnceLock::new(), sandbox: OnceLock::new() })
         };
-        Self { choices: policies.into_iter().map(choice).collect(), allowed, whitespace }
+        Self { choices: policies.into_iter().map(choice).collect(), allowed, whitespace, warm: None }
+    }
+
+    /// From now on, Python tasks start warm. If this host cannot do that, says why, and they start cold.
+    pub(crate) fn warm_up(&mut self, interrupt: BorrowedFd) -> Result<Option<String>> {
+        let none = || Error::input("--warm is for Python, and no profile is");
+        let choice = self.choices.get_mut(&Language::Python).ok_or_else(none)?;
+        let sandbox = Sandbox::new(&choice.policy)?.settled()?;
+        let obstacle = sandbox.plan().why_not_warm();
+        self.warm =
+            obstacle.is_none().then(|| Warm::start(&sandbox, Purpose::Scripts, interrupt)).transpose()?;
+        choice.sandbox = Ok(sandbox.forking_from(self.warm.as_ref())).into();
+        Ok(obstacle)
     }
 
     pub(crate) fn settings(&self, language: Language) -> Option<&str> {
@@ -84,7 +99,8 @@ impl Profiles {
         }
         let mut policy = choice.policy.clone();
         task.limits.iter().for_each(|(limit, value)| policy.limits.set(*limit, *value));
-        run(&Sandbox::new(&policy)?)
+        run(&Sandbox::new(&policy)?
+            .forking_from(self.warm.as_ref().filter(|_| task.language == Language::Python)))
     }
 }
 

@@ -58,7 +58,7 @@ impl Record {
         }
     }
 
-    pub(super) fn of_task(task: &Task, settings: Option<&str>) -> Self {
+    pub(crate) fn of_task(task: &Task, settings: Option<&str>) -> Self {
         Self {
             line: None,
             task_id: task.problem.clone(),
@@ -69,7 +69,7 @@ impl Record {
         }
     }
 
-    pub(super) fn with(self, outcome: Outcome) -> Self {
+    pub(crate) fn with(self, outcome: Outcome) -> Self {
         let text = |bytes: Vec<u8>| {
             String::from_utf8(bytes)
                 .unwrap_or_else(|mixed| String::from_utf8_lossy(mixed.as_bytes()).into_owned())

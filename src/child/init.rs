@@ -2,7 +2,7 @@
 
 use super::message::{During, Failure, Handle, Message, Order, Stage};
 use super::scratch::{self, Scratch};
-use super::{CArray, Prepared, Setup, network, payload, root, sweep};
+use super::{CArray, Lifetime, Prepared, Setup, network, payload, root, sweep, warm};
 use crate::plan::invocation::Command;
 use crate::plan::layers::Layer;
 use crate::plan::{HOST_NAME, INNER_USER};
@@ -17,7 +17,7 @@ use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use nix::sys::time::TimeValLike;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
     let setup = prepared.setup;
@@ -26,7 +26,7 @@ pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
         sweep::end_all_processes(setup.plan);
         result
     });
-    if let Some(path) = setup.host_scratch {
+    if let (Some(path), Lifetime::OneRun) = (setup.host_scratch, setup.scratch) {
         // The supervisor measures the folder once more, then hangs up.
         while result.is_ok() && next_event(setup, None, None).is_ok() {}
         let _ = scratch::remove_tree(path);
@@ -113,12 +113,19 @@ fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Resu
             expect(setup, Order::Proceed)?;
         }
         let backstops = &command.step.backstops;
-        let (scratch_bytes, scratch_files) = scratch.resize(backstops).during(Stage::SizeScratch)?;
+        let (scratch_bytes, scratch_files) =
+            scratch.resize(backstops, setup.scratch.continues()).during(Stage::SizeScratch)?;
+        let fork =
+            setup.warm.as_ref().map(|errand| warm::Fork::request(setup, errand, command)).transpose()?;
         let started = sys::now();
         tell(Message::Started { at: started, scratch_bytes, scratch_files })?;
-        let payload = start(prepared, command, argv).during(Stage::Fork)?;
-        let deadline = started + backstops.deadline_ms * 1_000_000;
-        if let Some(ending) = wait_for(setup, children, payload, deadline)? {
+        let payload = fork.map_or_else(|| start(prepared, command, argv), |fork| fork.release(setup));
+        let payload = payload.during(Stage::Fork)?;
+        if setup.plan.is_template {
+            return hold(setup, children);
+        }
+        let mut deadline = started + backstops.deadline_ms * 1_000_000;
+        if let Some(ending) = wait_for(setup, children, payload, &mut deadline)? {
             let at = sys::now();
             // After a plain success there is nothing to look at, and no reason to wait for the supervisor.
             let is_tidy = ending == Ending::Exited(0) && sweep::is_only_child(payload);
@@ -148,21 +155,45 @@ fn start(prepared: &Prepared, command: &Command, argv: &CArray) -> nix::Result<i
     }
 }
 
+/// Tasks live in namespaces below a template's, so its init outlasts the template itself.
+fn hold(setup: &Setup, children: &OwnedFd) -> Result<(), Failure> {
+    let _ = sys::fd::close_all_but(&sorted([setup.control, setup.supervisor, children.as_fd()]));
+    loop {
+        next_event(setup, Some(children), None)?;
+        sys::signals::take(children);
+        while let Ok(Some(_)) = process::wait(libc::P_ALL, 0, libc::WEXITED | libc::WNOHANG) {}
+    }
+}
+
+fn sorted(descriptors: [BorrowedFd; 3]) -> [RawFd; 3] {
+    let mut numbers = descriptors.map(|descriptor| descriptor.as_raw_fd());
+    numbers.sort_unstable();
+    numbers
+}
+
 /// Reaps orphans until the payload ends, or until the supervisor orders a sweep (`None`).
 fn wait_for(
     setup: &Setup,
     children: &OwnedFd,
     payload: i32,
-    deadline: u64,
+    deadline: &mut u64,
 ) -> Result<Option<Ending>, Failure> {
     loop {
-        match next_event(setup, Some(children), Some(deadline))? {
+        match next_event(setup, Some(children), Some(*deadline))? {
+            Event::Order(order) if order == Order::Pause as u8 => {
+                let since = sys::now();
+                setup.tell(Message::Paused, None).during(Stage::Supervise)?;
+                match next_order(setup, None)? {
+                    Some(order) if order == Order::Resume as u8 => *deadline += sys::now() - since,
+                    _ => return Ok(None),
+                }
+            }
             Event::Order(_) => return Ok(None),
             Event::Deadline => {
                 sweep::end_all_processes(setup.plan);
                 return Ok(Some(Ending::Signalled(libc::SIGKILL)));
             }
-            Event::Child => drop(sys::signals::take(children)),
+            Event::Readable => drop(sys::signals::take(children)),
         }
         // The payload stays unreaped, so that the supervisor's last look still counts it.
         let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
@@ -177,29 +208,44 @@ fn wait_for(
 
 /// What the payload left running gets no more time than the payload had.
 fn await_sweep(setup: &Setup, deadline: u64) -> Result<(), Failure> {
-    if let Event::Deadline = next_event(setup, None, Some(deadline))? {
+    if next_order(setup, Some(deadline))?.is_none() {
         sweep::end_all_processes(setup.plan);
         expect(setup, Order::Sweep)?;
     }
     Ok(())
 }
 
-enum Event {
+pub(super) enum Event {
     Order(u8),
-    Child,
+    Readable,
     Deadline,
 }
 
 fn expect(setup: &Setup, order: Order) -> Result<(), Failure> {
-    match next_event(setup, None, None)? {
-        Event::Order(byte) if byte == order as u8 => Ok(()),
-        _ => Err(Errno::EPROTO).during(Stage::Supervise),
+    (next_order(setup, None)? == Some(order as u8))
+        .then_some(())
+        .ok_or(Errno::EPROTO)
+        .during(Stage::Supervise)
+}
+
+/// `None` at the deadline. A pause that has come too late for its step is passed over.
+fn next_order(setup: &Setup, deadline: Option<u64>) -> Result<Option<u8>, Failure> {
+    loop {
+        match next_event(setup, None, deadline)? {
+            Event::Order(order) if order == Order::Pause as u8 => {}
+            Event::Order(order) => return Ok(Some(order)),
+            _ => return Ok(None),
+        }
     }
 }
 
 /// Fails once the supervisor has died or hung up, which ends the sandbox.
-fn next_event(setup: &Setup, children: Option<&OwnedFd>, deadline: Option<u64>) -> Result<Event, Failure> {
-    let third = children.map_or(setup.control, AsFd::as_fd);
+pub(super) fn next_event(
+    setup: &Setup,
+    also: Option<&OwnedFd>,
+    deadline: Option<u64>,
+) -> Result<Event, Failure> {
+    let third = also.map_or(setup.control, AsFd::as_fd);
     loop {
         let left_ms = deadline.map(|deadline| deadline.saturating_sub(sys::now()).div_ceil(1_000_000));
         if left_ms == Some(0) {
@@ -219,7 +265,7 @@ fn next_event(setup: &Setup, children: Option<&OwnedFd>, deadline: Option<u64>) 
                 Ok(1) => Ok(Event::Order(order[0])),
                 _ => Err(Errno::EPIPE).during(Stage::Supervise),
             },
-            [_, _, true] if children.is_some() => Ok(Event::Child),
+            [_, _, true] if also.is_some() => Ok(Event::Readable),
             _ => continue,
         };
     }

@@ -12,7 +12,7 @@ macro_rules! numbered {
         pub(crate) enum $name { $($variant),* }
 
         impl $name {
-            fn from_number(number: u64) -> Option<Self> {
+            pub(super) fn from_number(number: u64) -> Option<Self> {
                 [$(Self::$variant),*].get(number as usize).copied()
             }
         }
@@ -24,12 +24,13 @@ numbered! {
     Stage {
         Descriptors, Session, Identity, OpenGrant, UseGrant, Root, Entry, Proc, Network, HostName,
         Scratch, Script, SizeScratch, Fork, Supervise, Limits, Privileges, Landlock, Listener, Seccomp, Cgroup, Exec, Proxy,
+        Template, Join, TakeListener,
     }
 }
 
 numbered! {
     /// Something inside the sandbox that the supervisor measures or serves.
-    Handle { Scratch, SharedMemory, SysvMemory, SysvQueues, SysvSemaphores, Listener }
+    Handle { Scratch, SharedMemory, SysvMemory, SysvQueues, SysvSemaphores, Listener, NextScratch }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +69,10 @@ pub(crate) enum Message {
     },
     /// Comes with the socket on which the proxy is to accept connections.
     ProxyDoor,
-    /// A probe begins, which is as good as an exec.
-    Probing,
+    /// A probe or a warm program begins, which is as good as an exec.
+    Unexeced,
+    /// Init starts nothing and counts no time until [`Order::Resume`].
+    Paused,
     AwaitingTracer,
     /// The step's first process has ended. Unless it succeeded and left nothing (`is_tidy`), init
     /// keeps all as it is, to be measured, until a sweep is ordered.
@@ -94,6 +97,9 @@ pub(crate) enum Order {
     Proceed = 1,
     /// End every process of the step.
     Sweep = 2,
+    /// Ignored unless a step is running.
+    Pause = 3,
+    Resume = 4,
 }
 
 type Words = [u64; 4];
@@ -102,7 +108,8 @@ impl Message {
     fn encode(self) -> Words {
         match self {
             Message::Failed(Failure { stage, index, errno }) => [0, stage as u64, index as u64, errno as u64],
-            Message::Probing => [6, 0, 0, 0],
+            Message::Unexeced => [6, 0, 0, 0],
+            Message::Paused => [9, 0, 0, 0],
             Message::AwaitingTracer => [7, 0, 0, 0],
             Message::ProxyDoor => [8, 0, 0, 0],
             Message::Here(handle) => [1, handle as u64, 0, 0],
@@ -129,7 +136,8 @@ impl Message {
             3 => Message::Exited { at: a, ending: Ending::Exited(b as i32), is_tidy: c != 0 },
             4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32), is_tidy: false },
             5 => Message::Swept { cpu_us: a, largest_resident: b, init_resident: c },
-            6 => Message::Probing,
+            6 => Message::Unexeced,
+            9 => Message::Paused,
             8 => Message::ProxyDoor,
             7 => Message::AwaitingTracer,
             _ => return None,

@@ -15,6 +15,7 @@ pub(crate) mod probe;
 mod root;
 pub(crate) mod scratch;
 mod sweep;
+pub(crate) mod warm;
 
 use crate::plan::Plan;
 use crate::plan::invocation::Invocation;
@@ -51,6 +52,25 @@ pub(crate) struct Setup<'a> {
     pub(crate) cgroups: [Option<BorrowedFd<'a>>; 2],
     /// In a traced run, a pipe that gives each payload a byte once its tracer is attached.
     pub(crate) gate: Option<BorrowedFd<'a>>,
+    pub(crate) scratch: Lifetime<'a>,
+    /// With one, the program is a fork of its template, and there is no payload.
+    pub(crate) warm: Option<warm::Errand<'a>>,
+}
+
+/// How long a run's scratch folder lasts.
+#[derive(Clone, Copy)]
+pub(crate) enum Lifetime<'a> {
+    OneRun,
+    /// The run makes it, and leaves it for later ones.
+    Begins,
+    /// With the mount that the run before has left, unless the folder lies on the host.
+    Continues(Option<BorrowedFd<'a>>),
+}
+
+impl Lifetime<'_> {
+    fn continues(self) -> bool {
+        matches!(self, Lifetime::Continues(_))
+    }
 }
 
 /// A [`Setup`] with the arrays that the children must not allocate themselves.
@@ -76,6 +96,8 @@ pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result
         .chain(setup.stdio)
         .chain(setup.ruleset)
         .chain(setup.gate)
+        .chain(setup.warm.as_ref().map(|errand| errand.template.channel))
+        .chain(if let Lifetime::Continues(mount) = setup.scratch { mount } else { None })
         .chain(setup.cgroups.into_iter().flatten());
     let records = setup.invocation.commands.iter().filter_map(|command| Some(command.probe?.record.as_fd()));
     let kept = kept.chain(records).chain(trees.iter().flatten().map(AsFd::as_fd));
@@ -88,7 +110,40 @@ pub(crate) fn spawn(setup: &Setup, trees: &mut [Option<OwnedFd>]) -> nix::Result
     prepared.kept.sort_unstable();
     let namespaces = setup.plan.namespaces - CloneFlags::CLONE_NEWNET;
     // SAFETY: this module does not allocate, lock or panic after the fork.
-    unsafe { sys::process::spawn(namespaces, || init::main(&prepared, trees)) }
+    unsafe {
+        match &setup.warm {
+            None => sys::process::spawn(namespaces, || init::main(&prepared, trees)),
+            Some(errand) => {
+                let namespaces = namespaces - CloneFlags::CLONE_NEWUSER;
+                sys::process::spawn_within(errand.template.namespaces, namespaces, || {
+                    init::main(&prepared, trees)
+                })
+            }
+        }
+    }
+}
+
+/// Starts a process that removes a folder of the host once `owner`, a pidfd, has died. As `ids`, if any are given.
+pub(crate) fn spawn_janitor(
+    folder: &CStr,
+    ids: Option<sys::process::Ids>,
+    owner: BorrowedFd,
+) -> nix::Result<Child> {
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    let wait = || {
+        sys::fd::close_all_but(&[owner.as_raw_fd()])?;
+        nix::unistd::setsid()?;
+        ids.map(sys::identity::become_user).transpose()?;
+        while poll(&mut [PollFd::new(owner, PollFlags::POLLIN)], PollTimeout::NONE).is_err() {}
+        // A run's init is ending its processes at the same time, and they may still be writing.
+        let is_gone = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            matches!(scratch::remove_tree(folder), Ok(()) | Err(nix::errno::Errno::ENOENT))
+        };
+        nix::Result::Ok((0..100).any(is_gone))
+    };
+    // SAFETY: the body makes only system calls.
+    unsafe { sys::process::spawn(CloneFlags::empty(), || i32::from(wait() != Ok(true))) }
 }
 
 /// Starts a process that only holds a new user namespace open, until it or its parent is gone.

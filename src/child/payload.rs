@@ -42,7 +42,7 @@ fn run_probe(setup: &Setup, command: &Command, probe: &Probe) -> Result<Infallib
     let record = Record::map(Some(probe.record.as_fd())).during(Stage::Descriptors)?;
     prctl::set_dumpable(true).during(Stage::Privileges)?;
     let listener = restrict(setup, command)?;
-    setup.tell(Message::Probing, None).during(Stage::Supervise)?;
+    setup.tell(Message::Unexeced, None).during(Stage::Supervise)?;
     let key = setup.plan.key.0;
     if setup.plan.lifted.keeps(Layer::Descriptors) {
         // Only those that close on exec are left: the control socket and the listener.
@@ -72,13 +72,12 @@ fn restrict(setup: &Setup, command: &Command) -> Result<Option<RawFd>, Failure> 
     // Huge pages would make memory use depend on the host, and grow faster than it can be watched.
     prctl::set_thp_disable(true).during(Stage::Limits)?;
 
-    if plan.root.is_some()
-        && step.filter.is_some()
-        && ["keyctl", "add_key", "request_key"].iter().any(|call| plan.may_call(call))
-    {
+    if plan.needs_own_keyring(step) {
         identity::leave_session_keyring().during(Stage::Privileges)?;
     }
-    if keeps(Layer::Capabilities) && !plan.passes_modes() {
+    if plan.is_template {
+        identity::keep_only_setns().during(Stage::Privileges)?;
+    } else if keeps(Layer::Capabilities) && !plan.passes_modes() {
         identity::drop_capabilities().during(Stage::Privileges)?;
     }
     if !plan.has(CloneFlags::CLONE_NEWPID) {

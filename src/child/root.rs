@@ -2,7 +2,7 @@
 
 use super::message::{During, Failure, Handle, Message, Stage};
 use super::scratch::Scratch;
-use super::{Setup, network};
+use super::{Lifetime, Setup, network};
 use crate::plan::Plan;
 use crate::plan::root::{Bind, Entry, Node, Root};
 use crate::sys::{fd, landlock, mount};
@@ -59,7 +59,8 @@ pub(super) fn finish_proc(plan: &Plan) -> Result<(), Failure> {
     }
     let proc = fd::pin(AT_FDCWD, c"/proc").during(Stage::Proc)?;
     network::bound_tcp_buffers(plan, proc.as_fd())?;
-    if plan.root.is_some() {
+    // A template's forks write their id maps through this /proc.
+    if plan.root.is_some() && !plan.is_template {
         mount::seal(proc.as_fd()).during(Stage::Proc)?;
     }
     Ok(())
@@ -71,10 +72,12 @@ fn stay_on_host(setup: &Setup) -> Result<Scratch, Failure> {
         attach_at(AT_FDCWD, c"/proc", proc.as_fd()).during(Stage::Proc)?;
     }
     let path = setup.host_scratch.ok_or(Errno::EINVAL).during(Stage::Scratch)?;
-    mkdirat(AT_FDCWD, path, Mode::S_IRWXU).during(Stage::Scratch)?;
+    if !setup.scratch.continues() {
+        mkdirat(AT_FDCWD, path, Mode::S_IRWXU).during(Stage::Scratch)?;
+    }
     let folder = fd::pin(AT_FDCWD, path).during(Stage::Scratch)?;
     // With no root of its own to hold this link, node finds it here.
-    if let Some(modules) = &setup.plan.node_modules {
+    if let Some(modules) = setup.plan.node_modules.as_ref().filter(|_| !setup.scratch.continues()) {
         symlinkat(modules.as_c_str(), &folder, c"node_modules").during(Stage::Scratch)?;
     }
     let rights = setup.plan.confinement.as_ref().map_or(0, |confinement| confinement.scratch_rights);
@@ -94,7 +97,15 @@ fn enter_private_root(setup: &Setup, root: &Root, trees: &mut [Option<OwnedFd>])
             Node::Bind(bind) => Some(take_grant(root, trees, *bind).during_item(Stage::UseGrant, *bind)?),
             _ => None,
         };
-        let made = place(setup, top.as_fd(), entry, made).during_item(Stage::Entry, index)?;
+        let made = match place(setup, top.as_fd(), entry, made) {
+            // An earlier command has had this folder, and may have put a link in the place of a mount point.
+            Err(Errno::EEXIST) if setup.scratch.continues() => match entry.node {
+                Node::Link(_) => Ok(None),
+                _ => fd::pin(&top, &entry.path).map(|_| None),
+            },
+            made => made,
+        };
+        let made = made.during_item(Stage::Entry, index)?;
         match entry.node {
             Node::Scratch { .. } => scratch = made,
             Node::SharedMemory { .. } => shared_memory = made,
@@ -128,10 +139,18 @@ fn place(
             fd::write_all(&file, content)?;
             return allow(setup, file.as_fd(), entry.rights).map(|()| None);
         }
-        Node::Scratch { attributes } | Node::SharedMemory { attributes } => tmpfs(*attributes)?,
+        Node::Scratch { attributes } => match setup.scratch {
+            Lifetime::Continues(earlier) => nix::unistd::dup(earlier.ok_or(Errno::EBADF)?)?,
+            _ => tmpfs(*attributes)?,
+        },
+        Node::SharedMemory { attributes } => tmpfs(*attributes)?,
         Node::Proc | Node::Bind(_) => mount.ok_or(Errno::EBADF)?,
     };
     attach_at(top, path, mount.as_fd())?;
+    // A mount can be attached once, and copied only while it is.
+    if matches!(entry.node, Node::Scratch { .. }) && !matches!(setup.scratch, Lifetime::OneRun) {
+        setup.tell(Message::Here(Handle::NextScratch), Some(mount::clone_alone(mount.as_fd())?.as_fd()))?;
+    }
     allow(setup, mount.as_fd(), entry.rights)?;
     Ok(Some(mount))
 }

@@ -31,12 +31,17 @@ impl Scratch {
     }
 
     /// Gives a step its room on top of what is there, and returns the bytes and files that are.
-    pub(super) fn resize(&self, backstops: &Backstops) -> Result<(u64, u64)> {
+    /// A folder that an earlier run has made keeps the size that it got then.
+    pub(super) fn resize(&self, backstops: &Backstops, is_earlier: bool) -> Result<(u64, u64)> {
         let Some(shared_memory) = &self.shared_memory else {
             return Ok((0, 0));
         };
         make_room(shared_memory.as_fd(), backstops.shared_memory_bytes)?;
-        make_room(self.folder.as_fd(), backstops.scratch_bytes)
+        if is_earlier {
+            usage(self.folder.as_fd())
+        } else {
+            make_room(self.folder.as_fd(), backstops.scratch_bytes)
+        }
     }
 }
 

@@ -38,7 +38,7 @@ fn kill_children() {
     });
 }
 
-fn each_child(mut visit: impl FnMut(i32)) -> nix::Result<()> {
+pub(super) fn each_child(mut visit: impl FnMut(i32)) -> nix::Result<()> {
     let list = open(c"/proc/thread-self/children", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?;
     let (mut buffer, mut pid) = ([0; 4096], 0i32);
     while let length @ 1.. = nix::unistd::read(&list, &mut buffer)? {

@@ -14,6 +14,7 @@ mod program;
 mod progress;
 mod run;
 mod verify;
+mod workspace;
 
 use crate::error::{Context, Result};
 use crate::report::EXIT_OWN_ERROR;
@@ -51,6 +52,8 @@ enum Command {
     /// Build, list and remove sets of approved packages
     #[command(subcommand)]
     Env(env::Command),
+    #[command(hide = true)]
+    Workspace(Box<workspace::Args>),
     /// Print the script that completes qharden's commands in a shell
     #[command(after_help = examples::COMPLETIONS)]
     Completions {
@@ -94,6 +97,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => doctor::main(args),
         Command::Profile(command) => profile::main(command),
         Command::Env(command) => env::main(command),
+        Command::Workspace(args) => workspace::main(args),
         Command::Completions { shell } => manual::completions(*shell),
         Command::Man { folder } => manual::pages(folder),
     };

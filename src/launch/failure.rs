@@ -48,6 +48,12 @@ pub(super) fn of_id_maps(cause: std::io::Error) -> Error {
     Error::host(format!("cannot map a user into the user namespace ({cause}): {NO_NAMESPACES}")).showing(lack)
 }
 
+pub(super) fn of_template(errno: Errno) -> Error {
+    let mut error = Error::host(format!("cannot get a fork of the warm interpreter: {}", errno.desc()));
+    error.blames_template = true;
+    error
+}
+
 pub(super) fn of_tracer(cause: std::io::Error) -> Error {
     let hint = "kernel.yama.ptrace_scope must be 0 or 1, and qharden not itself be traced with its children";
     Error::host(format!("cannot trace the program ({}): {hint}", crate::error::describe(cause)))
@@ -61,6 +67,9 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
     let (grant, entry) = (grant.unwrap_or_default(), entry.map(quoted).unwrap_or_default());
     let doing = match stage {
         Stage::Exec => return of_exec(errno, index, plan, command),
+        Stage::Template => return of_template(errno),
+        Stage::Join => "move a fork of the warm interpreter into the sandbox",
+        Stage::TakeListener => "take the filter's listener from a warm program",
         Stage::UseGrant => {
             let who = if plan.host.is_root { "`nobody`, who runs the program for root," } else { "you" };
             return Error::input(format!(
@@ -102,6 +111,7 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         (Stage::Cgroup, Errno::EACCES | Errno::ENOENT) => {
             "; qharden must be started inside the same delegated cgroup as the one that it is to use"
         }
+        (Stage::Entry, Errno::ELOOP) => "; a link has taken its place",
         (Stage::Script, Errno::EEXIST) => "; a grant under /tmp has the same name",
         (Stage::HostName | Stage::Network | Stage::OpenGrant | Stage::Root, Errno::EPERM | Errno::EACCES) => {
             &format!("; {NO_NAMESPACES}")

@@ -10,7 +10,11 @@ mod relay;
 mod spawn;
 mod supervise;
 mod terminal;
+pub(crate) mod warm;
 mod watch;
+mod workspace;
+
+pub use workspace::Workspace;
 
 use crate::error::{Context, Error, Result};
 use crate::host::{self, Host};
@@ -26,10 +30,13 @@ use crate::trace::Trace;
 use cgroup::Cgroup;
 use input::Stdin;
 use output::Output;
+use spawn::Means;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use supervise::Supervisor;
+use warm::{Template, Warm};
 use watch::{Given, Handles};
+use workspace::Session;
 
 /// A policy prepared for this host. It can run any number of jobs, from any number of threads,
 /// each in a fresh sandbox.
@@ -37,6 +44,7 @@ use watch::{Given, Handles};
 pub struct Sandbox {
     plan: Plan,
     trust: Trust,
+    warm: Option<Arc<Warm>>,
     /// For a host that has since turned out to lack namespaces, a listener, or both.
     fallbacks: Box<[OnceLock<Result<Plan>>; 3]>,
 }
@@ -82,6 +90,13 @@ pub(crate) struct Observed {
     pub(crate) trace: Trace,
 }
 
+#[derive(Clone, Copy)]
+enum Way<'a> {
+    Cold,
+    Warm(&'a Template),
+    InWorkspace(&'a Session<'a>),
+}
+
 impl Sandbox {
     /// Checks `policy` against this host and compiles it. Nothing runs yet.
     pub fn new(policy: &Policy) -> Result<Self> {
@@ -99,7 +114,7 @@ impl Sandbox {
     fn planned(policy: &Policy, lifted: Lifted, tracing: Option<Tracing>) -> Result<Self> {
         let plan = Plan::new(policy, Host::detect()?, lifted, tracing)?;
         plan.require_secrets()?;
-        Ok(Self { plan, trust: Trust::load(&policy.egress)?, fallbacks: Box::default() })
+        Ok(Self { plan, trust: Trust::load(&policy.egress)?, warm: None, fallbacks: Box::default() })
     }
 
     /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
@@ -132,21 +147,33 @@ impl Sandbox {
 
     /// Finds out what the host allows, by a run that does nothing.
     pub(crate) fn settled(self) -> Result<Self> {
-        let probe = crate::probe::Probe::new(Vec::new()).cannot("create a probe's record")?;
-        self.run(&Job::new(crate::job::Program::Probe(probe))).map(|_| self)
+        self.run(&Job::nothing()?).map(|_| self)
+    }
+
+    /// Starts programs as forks of this template, whose policy may differ only in its ceilings and its grants.
+    pub(crate) fn forking_from(self, warm: Option<&Arc<Warm>>) -> Self {
+        Self { warm: warm.cloned(), ..self }
     }
 
     /// Like [`Sandbox::run`], but ends the run early once `interrupt` is readable.
     pub(crate) fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
         let mut stdin = Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?;
+        let mut templates_left = 3;
         loop {
             let plan = self.current()?;
-            match self.launch(plan, job, &mut stdin, interrupt) {
-                Err(error) => match error.lack.filter(|lack| plan.can_do_without(*lack)) {
+            let template =
+                self.warm.as_ref().map(|warm| warm.template_for(plan, job, interrupt)).transpose()?.flatten();
+            let way = template.as_deref().map_or(Way::Cold, Way::Warm);
+            match (self.launch(plan, job, &mut stdin, interrupt, way), template) {
+                (Err(error), Some(template)) if error.blames_template && templates_left > 0 => {
+                    template.retire();
+                    templates_left -= 1;
+                }
+                (Err(error), None) => match error.lack.filter(|lack| plan.can_do_without(*lack)) {
                     Some(lack) => host::remember(lack, &error),
                     None => return Err(error),
                 },
-                outcome => return outcome,
+                (outcome, _) => return outcome,
             }
         }
     }
@@ -157,28 +184,45 @@ impl Sandbox {
         job: &Job,
         stdin: &mut Stdin,
         interrupt: Option<BorrowedFd>,
+        way: Way,
     ) -> Result<Outcome> {
-        let invocation = plan.invocation(job)?;
+        let mut invocation = plan.invocation(job)?;
+        let (warm, session) = match way {
+            Way::Cold => (None, None),
+            Way::Warm(template) => (Some(template.errand(plan, &invocation.commands[0], job)?), None),
+            Way::InWorkspace(session) => (None, Some(session)),
+        };
+        // A workspace has placed them.
+        invocation.files.retain(|_| session.is_none());
         let proxy = plan.has_proxy.then(|| Proxy::start(plan, &self.trust)).transpose()?;
         let (output, [stdout, stderr]) =
             Output::new(job.streams_output, job.is_disturbed).cannot("create the output pipes")?;
         let cgroups = Cgroup::for_steps(plan, &invocation)?;
         let stdio = [stdin.program_end(), stdout.as_fd(), stderr.as_fd()];
         let members = cgroups.each_ref().map(|cgroup| cgroup.as_deref().map(Cgroup::members));
-        let sandbox = spawn::spawn(plan, &invocation, stdio, members)?;
+        let (is_warm, kept) = (warm.is_some(), session.map(Session::scratch));
+        let handles = Handles::with_scratch(session.map(Session::folder).transpose()?.flatten());
+        let sandbox = spawn::spawn(plan, &invocation, Means { stdio, cgroups: members, kept, warm })?;
         drop((stdout, stderr));
 
         let placed =
             invocation.files.iter().map(|(_, content)| content.map_or(0, <[u8]>::len) as u64).collect();
         let mut supervisor = Supervisor {
             plan,
-            given: Given { init: sandbox.init.pid, cpu_ns: 0, placed, stdin: stdin.copy },
+            given: Given {
+                init: sandbox.init.pid,
+                cpu_ns: 0,
+                placed,
+                stdin: stdin.copy,
+                shares_disk: session.is_some(),
+            },
             sandbox,
             proxy: proxy.as_ref(),
             stdin,
             output,
             interrupt,
-            handles: Handles::default(),
+            pauses: session.map(|session| session.pauses),
+            handles,
             cgroups: &cgroups,
             largest_resident: 0,
             script: invocation.script,
@@ -193,6 +237,7 @@ impl Sandbox {
             }
             Ok(())
         });
+        session.inspect(|session| session.inherit(&mut supervisor.handles));
         drop((prompt_wakeups, supervisor.handles, supervisor.sandbox));
 
         let is_interrupted = || interrupt.is_some_and(crate::sys::fd::is_readable);
@@ -203,7 +248,7 @@ impl Sandbox {
         let profile = ProfileId { name: plan.policy.name.clone(), sha256: plan.sha256().to_owned() };
         let (last, earlier) = steps.split_last().expect("every job has a step");
         Ok(Outcome {
-            report: Report::new(earlier, last, enforced(plan), profile),
+            report: Report::new(earlier, last, Enforced { warm: is_warm, ..enforced(plan) }, profile),
             stdout,
             stderr,
             stderr_ends_mid_line,
@@ -228,6 +273,7 @@ pub(crate) fn enforced(plan: &Plan) -> Enforced {
         posture: plan.posture,
         landlock_abi: plan.landlock_abi,
         weaker: plan.weaker.clone(),
+        warm: false,
         fallback: plan.fallback().map(str::to_owned),
         limits: plan.policy.ceilings().map(|limit| by(limit.key(), is_counted(limit))).chain(share).collect(),
     }

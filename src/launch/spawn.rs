@@ -1,7 +1,8 @@
 //! Starts a sandbox's init, and makes sure that nothing of the sandbox outlasts its owner.
 
 use super::failure;
-use crate::child::{self, Setup, scratch};
+use crate::child::warm::Errand;
+use crate::child::{self, Lifetime, Setup, scratch};
 use crate::error::{Context, Error, Result};
 use crate::plan::invocation::Invocation;
 use crate::plan::root::Bind;
@@ -15,7 +16,7 @@ use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::CloneFlags;
-use nix::sys::socket::{AddressFamily, Shutdown, SockFlag, SockType, shutdown, socketpair};
+use nix::sys::socket::{Shutdown, shutdown};
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -29,19 +30,29 @@ pub(super) struct Spawned {
     pub(super) gate: Option<OwnedFd>,
     /// As the program sees it.
     pub(super) scratch: PathBuf,
+    ends_by_itself: bool,
     /// A scratch folder on the host, and its owner.
     host_scratch: Option<(CString, Ids)>,
 }
 
-pub(super) fn spawn(
-    plan: &Plan,
-    invocation: &Invocation,
-    stdio: [BorrowedFd; 3],
-    cgroups: [Option<BorrowedFd>; 2],
-) -> Result<Spawned> {
-    let pair = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC);
-    let pair = pair.and_then(|(ours, theirs)| Ok((ours, above_stdio(theirs)?)));
-    let (control, inits_end) = pair.cannot("create the control socket")?;
+/// What a run is given besides its plan and its commands.
+pub(super) struct Means<'a> {
+    pub(super) stdio: [BorrowedFd<'a>; 3],
+    pub(super) cgroups: [Option<BorrowedFd<'a>>; 2],
+    /// A scratch folder that outlasts the run, with its path as the program sees it.
+    pub(super) kept: Option<(&'a Path, Lifetime<'a>)>,
+    pub(super) warm: Option<Errand<'a>>,
+}
+
+impl<'a> Means<'a> {
+    pub(super) fn of(stdio: [BorrowedFd<'a>; 3]) -> Self {
+        Self { stdio, cgroups: [None; 2], kept: None, warm: None }
+    }
+}
+
+pub(super) fn spawn(plan: &Plan, invocation: &Invocation, means: Means) -> Result<Spawned> {
+    let Means { stdio, cgroups, kept, warm } = means;
+    let (control, inits_end) = sys::socket::pair().cannot("create the control socket")?;
     let supervisor = pidfd_open(std::process::id() as i32).and_then(above_stdio).cannot("open a pidfd")?;
     let has_loopback = plan.policy.loopback && plan.confinement.is_none();
     let ruleset = plan.landlock_abi.map(|abi| ruleset(ABI::from(abi as i32), has_loopback)).transpose()?;
@@ -52,7 +63,7 @@ pub(super) fn spawn(
             allowed.cannot(&format!("grant {}", crate::text::quoted(&*path.to_string_lossy())))?;
         }
     }
-    let scratch = if plan.root.is_some() { SCRATCH.into() } else { host_scratch_path(plan)? };
+    let scratch = kept.map_or_else(|| scratch_path(plan), |(path, _)| Ok(path.to_owned()))?;
     let host_scratch = plan.root.is_none().then(|| c_string(&scratch)).transpose()?;
     let gate =
         plan.tracing.as_ref().map(|_| super::input::shared_pipe()).transpose().cannot("create a pipe")?;
@@ -67,19 +78,24 @@ pub(super) fn spawn(
         cgroups,
         ruleset: ruleset.as_ref().map(AsFd::as_fd),
         gate: gate.as_ref().map(|(read, _)| read.as_fd()),
+        scratch: kept.map_or(Lifetime::OneRun, |(_, lifetime)| lifetime),
+        warm,
     };
-    let init = child::spawn(&setup, &mut stand_in_mounts(plan, supervisor.as_fd()))
-        .map_err(|errno| failure::of_clone(errno, plan))?;
+    let is_warm = setup.warm.is_some();
+    let init = child::spawn(&setup, &mut stand_in_mounts(plan, supervisor.as_fd())).map_err(|errno| {
+        if is_warm { failure::of_template(errno) } else { failure::of_clone(errno, plan) }
+    })?;
     let spawned = Spawned {
         init,
         control,
         gate: gate.map(|(_, write)| write),
         scratch,
-        host_scratch: host_scratch.map(|path| (path, plan.outer_user)),
+        ends_by_itself: host_scratch.is_some(),
+        host_scratch: host_scratch.filter(|_| kept.is_none()).map(|path| (path, plan.outer_user)),
     };
 
     let pid = spawned.init.pid;
-    if plan.has(CloneFlags::CLONE_NEWUSER) {
+    if plan.has(CloneFlags::CLONE_NEWUSER) && !is_warm {
         // Only root may, and must, drop its supplementary groups.
         let deny_groups = || fs::write(format!("/proc/{pid}/setgroups"), "deny");
         let denied = if plan.host.is_root { Ok(()) } else { deny_groups() };
@@ -120,7 +136,10 @@ fn ruleset(abi: ABI, loopback: bool) -> Result<OwnedFd> {
         .cannot("keep the ruleset")
 }
 
-fn host_scratch_path(plan: &Plan) -> Result<PathBuf> {
+pub(super) fn scratch_path(plan: &Plan) -> Result<PathBuf> {
+    if plan.root.is_some() {
+        return Ok(SCRATCH.into());
+    }
     // No profile can grant /tmp, so there no other run can reach it. `nobody` cannot enter root's own TMPDIR.
     let own = Some(plan.host.temp_folder.as_path()).filter(|_| !plan.host.is_root);
     let mut folders = [Path::new("/tmp")]
@@ -169,15 +188,17 @@ impl Drop for Spawned {
     /// Killing init ends a PID namespace and its mounts. What lies on the host, init must clear first.
     fn drop(&mut self) {
         const PATIENCE_MS: u16 = 60_000;
-        let Some((path, owner)) = &self.host_scratch else {
+        if !self.ends_by_itself {
             return;
-        };
+        }
         let _ = shutdown(self.control.as_raw_fd(), Shutdown::Both);
         // Outside a PID namespace, the program can have stopped or killed init.
         let _ = sys::process::signal(self.init.pidfd.as_fd(), libc::SIGCONT);
         let mut exited = [PollFd::new(self.init.pidfd.as_fd(), PollFlags::POLLIN)];
         while poll(&mut exited, PollTimeout::from(PATIENCE_MS)) == Err(Errno::EINTR) {}
-        if pin(AT_FDCWD, path).is_ok() {
+        if let Some((path, owner)) =
+            self.host_scratch.as_ref().filter(|(path, _)| pin(AT_FDCWD, path).is_ok())
+        {
             let _ = with_file_ids(*owner, || scratch::remove_tree(path));
         }
     }

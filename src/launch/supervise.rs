@@ -7,6 +7,7 @@ use super::notify::Notified;
 use super::output::{Output, STDERR, STDOUT};
 use super::spawn::Spawned;
 use super::watch::{Given, Handles, Watch};
+use super::workspace::Pauses;
 use super::{Observed, failure};
 use crate::child::message::{Message, Order};
 use crate::error::{Context, Error, Result};
@@ -40,6 +41,7 @@ pub(super) struct Supervisor<'a> {
     pub(super) output: Output,
     /// Readable once the caller wants the run ended.
     pub(super) interrupt: Option<BorrowedFd<'a>>,
+    pub(super) pauses: Option<&'a Pauses>,
     pub(super) handles: Handles,
     pub(super) given: Given,
     /// The kernel's high-water mark covers earlier steps and the caller's own copy too.
@@ -55,6 +57,8 @@ struct Step<'a> {
     notified: Notified<'a>,
     tracer: Option<Tracer>,
     samples: u64,
+    /// Whether it has started, and init has not been asked to pause it.
+    can_pause: bool,
     ending: Option<Ending>,
     stop: Option<Stop>,
     over_in_proxy: Option<Breach>,
@@ -71,6 +75,7 @@ enum Source {
     Output(usize),
     Stdin,
     Interrupt,
+    Pause,
 }
 
 impl<'a> Supervisor<'a> {
@@ -92,6 +97,7 @@ impl<'a> Supervisor<'a> {
             notified,
             tracer: None,
             samples: 0,
+            can_pause: false,
             ending: None,
             stop: None,
             over_in_proxy: None,
@@ -155,6 +161,12 @@ impl<'a> Supervisor<'a> {
             (Source::Output(STDERR), self.output.interest(STDERR)),
             (Source::Stdin, self.stdin.interest().filter(|_| feeds_stdin)),
             (Source::Interrupt, self.interrupt.filter(|_| is_running).and_then(readable)),
+            (
+                Source::Pause,
+                self.pauses
+                    .filter(|_| is_running && step.can_pause)
+                    .and_then(|pauses| readable(pauses.wanted())),
+            ),
         ];
         let (sources, mut watched): (Vec<_>, Vec<_>) =
             candidates.into_iter().filter_map(|(source, interest)| Some((source, interest?))).unzip();
@@ -196,6 +208,10 @@ impl<'a> Supervisor<'a> {
             }
             Source::Stdin => self.stdin.advance().cannot("read stdin")?,
             Source::Interrupt => self.stop(step, Some(Stop::Interrupted))?,
+            Source::Pause => {
+                step.can_pause = false;
+                self.order(Order::Pause);
+            }
         }
         Ok(None)
     }
@@ -214,11 +230,19 @@ impl<'a> Supervisor<'a> {
                 Message::ProxyDoor => {
                     self.proxy.zip(attached).map(|(proxy, door)| proxy.serve(door.as_fd())).transpose()?;
                 }
-                Message::Probing => step.watch.has_execed = true,
+                Message::Unexeced => step.watch.has_execed = true,
+                Message::Paused => {
+                    if let Some(pauses) = self.pauses.filter(|_| step.swept_at.is_none()) {
+                        step.watch.pause(|frozen| pauses.wait_out(frozen));
+                        step.can_pause = true;
+                        self.order(Order::Resume);
+                    }
+                }
                 Message::AwaitingTracer => self.attach_tracer(step)?,
                 Message::Here(handle) => self.handles.set(handle, attached),
                 Message::Started { at, scratch_bytes, scratch_files } => {
-                    step.watch.start(at, (scratch_bytes, scratch_files))
+                    step.watch.start(at, (scratch_bytes, scratch_files));
+                    step.can_pause = true;
                 }
                 Message::Exited { at, ending, is_tidy } => {
                     step.ending = Some(ending);

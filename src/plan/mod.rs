@@ -12,6 +12,7 @@ pub(crate) mod layers;
 pub(crate) mod paths;
 mod rights;
 pub(crate) mod root;
+pub(crate) mod template;
 mod tracing;
 pub(crate) mod weaker;
 
@@ -58,6 +59,8 @@ pub(crate) struct Step {
     pub(crate) backstops: Backstops,
     pub(crate) guards: Vec<Guard>,
     pub(crate) filter: Option<Vec<sock_filter>>,
+    /// The same without the launcher's key, which a warm program could read in its own memory.
+    keyless_filter: OnceLock<Result<Vec<sock_filter>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -78,6 +81,8 @@ pub(crate) struct Plan {
     pub(crate) landlock_abi: Option<u32>,
     pub(crate) has_listener: bool,
     pub(crate) has_proxy: bool,
+    /// Whether it is for the interpreter that warm programs are forked from.
+    pub(crate) is_template: bool,
     /// Init blanks these in its copy of the caller's environment.
     pub(crate) secret_variables: Vec<CString>,
     pub(crate) node_modules: Option<CString>,
@@ -188,7 +193,14 @@ impl Plan {
                 .then(|| filter.compile_guarding(lifted.keeps(Layer::AbiGuard)))
                 .transpose()?;
             let backstops = backstops::for_step(limits, &setting, &mut weaker);
-            Ok(Step { is_compile, limits: *limits, backstops, guards, filter })
+            Ok(Step {
+                is_compile,
+                limits: *limits,
+                backstops,
+                guards,
+                filter,
+                keyless_filter: OnceLock::new(),
+            })
         };
         Ok(Self {
             compile: policy.compile.as_ref().map(|compile| step(&compile.limits, true)).transpose()?,
@@ -197,6 +209,7 @@ impl Plan {
             outer_user: if host.is_root { NOBODY } else { host.caller },
             search_path: search_path(policy, packages.as_ref()),
             has_proxy,
+            is_template: false,
             secret_variables: egress::secret_variables(policy)?,
             node_modules: packages.as_ref().and_then(Environment::node_modules).map(c_string).transpose()?,
             variables,
@@ -248,6 +261,12 @@ impl Plan {
     /// Whether the program may be able to make this call.
     pub(crate) fn may_call(&self, syscall: &str) -> bool {
         self.run.filter.is_none() || self.policy.syscalls.may_allow(syscall)
+    }
+
+    pub(crate) fn needs_own_keyring(&self, step: &Step) -> bool {
+        self.root.is_some()
+            && step.filter.is_some()
+            && ["keyctl", "add_key", "request_key"].iter().any(|call| self.may_call(call))
     }
 
     /// The program's whole environment, as `KEY=VALUE`.

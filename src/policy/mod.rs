@@ -144,6 +144,8 @@ pub struct Policy {
     pub(crate) interpreter: Option<PathBuf>,
     pub(crate) command: Vec<String>,
     pub(crate) compile: Option<Compile>,
+    /// What a warm start imports once. It allows nothing, and so is no part of the digest.
+    pub(crate) preload: Vec<String>,
     pub(crate) env: BTreeMap<OsString, OsString>,
     pub(crate) cpu_count: u32,
     /// Each with where it was asked for ("file:line:column"), for messages.
@@ -174,6 +176,7 @@ impl Policy {
             interpreter: None,
             command: Vec::new(),
             compile: None,
+            preload: Vec::new(),
             env: BTreeMap::new(),
             cpu_count: 2,
             grants: BTreeMap::new(),
@@ -233,6 +236,20 @@ impl Policy {
     pub fn set_environment(&mut self, name: &str) -> Result<&mut Self> {
         self.environment = Some(plain_name(name, "an environment").map_err(Error::input)?.to_owned());
         Ok(self)
+    }
+
+    pub(crate) fn add_preload(&mut self, module: &str) -> Result<(), String> {
+        let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_');
+        match module.trim() {
+            name if name.split('.').all(is_name) => self.preload.push(name.to_owned()),
+            _ => {
+                return Err(format!(
+                    "{} is not the name of a module, such as numpy or os.path",
+                    quoted(module)
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The ceilings that its runs can meet.

@@ -58,6 +58,9 @@ pub(super) struct Run {
     /// Approved packages: a name that was given to `qharden env create`.
     #[schemars(with = "String")]
     pub(super) environment: Option<Text>,
+    /// The Python modules that a warm start imports once, for all tasks.
+    #[schemars(with = "Vec<String>")]
+    pub(super) preload: Option<Vec<Text>>,
     /// How many processors the program is told of.
     #[schemars(with = "i64", range(min = 1, max = 1024))]
     pub(super) cpu_count: Option<Spanned<i64>>,

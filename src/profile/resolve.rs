@@ -105,6 +105,12 @@ fn add_run(policy: &mut Policy, source: &Source, profile: &Profile) -> Result<()
     if let Some(words) = &run.command {
         policy.command = command(policy, source, words)?;
     }
+    if let Some(modules) = &run.preload {
+        policy.preload.clear();
+        for module in modules {
+            policy.add_preload(module.get_ref()).map_err(|cause| source.error(module, cause))?;
+        }
+    }
     for (key, value) in &run.env {
         policy.set_env(key.get_ref(), value).map_err(|cause| source.error(key, cause))?;
     }

@@ -38,6 +38,7 @@ fn sections(policy: &Policy) -> Vec<Section> {
     run.extend([entry("command", policy.command.clone()), entry("cpu_count", policy.cpu_count)]);
 
     run.extend(policy.environment.as_deref().map(|name| entry("environment", name)));
+    run.extend((!policy.preload.is_empty()).then(|| entry("preload", policy.preload.clone())));
     run.extend(policy.posture.map(|posture| entry("posture", posture.name())));
     let waived: Vec<&str> = policy.waived.iter().map(|promise| promise.name()).collect();
     run.extend((!waived.is_empty()).then(|| entry("waive", waived)));

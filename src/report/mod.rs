@@ -97,6 +97,9 @@ pub struct Enforced {
     /// For each key of `[limits]`, what enforced it: `cgroup`, or `supervisor` with the kernel's limits behind it.
     #[serde(default)]
     pub limits: BTreeMap<String, String>,
+    /// Whether the program began as a fork of a loaded interpreter.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub warm: bool,
 }
 
 /// Which policy a run had.

@@ -8,7 +8,7 @@ use super::syscall;
 use nix::Result;
 use nix::errno::Errno;
 
-const VERSION_3: u32 = 0x2008_0522;
+pub(crate) const VERSION_3: u32 = 0x2008_0522;
 const CAP_DAC_OVERRIDE: u32 = 1;
 const CAP_FOWNER: u32 = 3;
 
@@ -56,6 +56,13 @@ pub(crate) fn drop_capabilities() -> Result<()> {
     unsafe { syscall!(SYS_capset, header.as_ptr(), nothing.as_ptr()) }.map(drop)
 }
 
+pub(crate) fn capability_count() -> i32 {
+    // SAFETY: no memory is passed.
+    let read = |number: i32| unsafe { syscall!(SYS_prctl, libc::PR_CAPBSET_READ, number) };
+    // Linux 5.9 has 41.
+    (41..).find(|number| read(*number).is_err()).unwrap_or_default()
+}
+
 /// Swaps the caller's session keyring for an empty one.
 pub(crate) fn leave_session_keyring() -> Result<()> {
     // SAFETY: a null name asks for an anonymous keyring.
@@ -89,6 +96,17 @@ pub(crate) fn become_user_past_modes(ids: Ids) -> Result<()> {
     become_user(ids)?;
     set_capabilities([ONLY, ONLY, ONLY, 0, 0, 0])?;
     prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE, CAP_DAC_OVERRIDE).map(drop)
+}
+
+/// Keeps across exec the two capabilities with which a process can enter a sibling's namespaces.
+pub(crate) fn keep_only_setns() -> Result<()> {
+    const KEPT: [u32; 2] = [18, 21]; // CAP_SYS_CHROOT and CAP_SYS_ADMIN
+    let set = KEPT.iter().map(|capability| 1 << capability).sum();
+    set_capabilities([set, set, set, 0, 0, 0])?;
+    // SAFETY: no memory is passed.
+    let raise =
+        |kept| unsafe { syscall!(SYS_prctl, libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE, kept, 0, 0) };
+    KEPT.into_iter().try_for_each(|kept| raise(kept).map(drop))
 }
 
 /// Inside [`with_file_ids`], takes back root's rights over the modes and owners of files.

@@ -1,6 +1,6 @@
 //! Safe wrappers for the system calls that nix lacks, or wraps in a way that allocates.
 //!
-//! Except for [`warm_heap`], [`signals::unblock_in`], [`service`] and [`ptrace`], nothing here allocates, locks or logs, so all of it may run between fork and exec.
+//! Except for [`warm_heap`], [`process::spawn_within`], [`signals::unblock_in`], [`service`] and [`ptrace`], nothing here allocates, locks or logs, so all of it may run between fork and exec.
 #![allow(unsafe_code)]
 
 pub(crate) mod environment;

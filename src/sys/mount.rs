@@ -7,8 +7,16 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 /// A detached copy of the mounts at and below `path`.
 pub(crate) fn clone_tree(path: BorrowedFd) -> Result<OwnedFd> {
-    let flags = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC;
-    let flags = flags | (libc::AT_RECURSIVE | libc::AT_EMPTY_PATH) as u32;
+    clone(path, libc::AT_RECURSIVE)
+}
+
+/// A detached copy of one mount, without those on top of it.
+pub(crate) fn clone_alone(mount: BorrowedFd) -> Result<OwnedFd> {
+    clone(mount, 0)
+}
+
+fn clone(path: BorrowedFd, scope: i32) -> Result<OwnedFd> {
+    let flags = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC | (scope | libc::AT_EMPTY_PATH) as u32;
     // SAFETY: the path is a C string, and the result a new descriptor.
     unsafe { Ok(adopt(syscall!(SYS_open_tree, path.as_raw_fd(), c"".as_ptr(), flags)?)) }
 }

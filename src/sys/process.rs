@@ -3,8 +3,9 @@
 use super::{adopt, syscall};
 use nix::Result;
 use nix::errno::Errno;
-use nix::sched::CloneFlags;
+use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{SigSet, SigmaskHow};
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
@@ -50,6 +51,50 @@ pub(crate) unsafe fn spawn(namespaces: CloneFlags, body: impl FnOnce() -> i32) -
     result.map(|pid| Child { pid: pid as i32, pidfd: unsafe { adopt(pidfd.into()) } })
 }
 
+/// Like [`spawn`], but the child starts in the user namespace `within[0]`, and below the PID namespace `within[1]`.
+/// It is this process's child all the same. Allocates.
+///
+/// # Safety
+/// As for [`spawn`].
+pub(crate) unsafe fn spawn_within(
+    within: [BorrowedFd; 2],
+    namespaces: CloneFlags,
+    body: impl FnOnce() -> i32,
+) -> Result<Child> {
+    const STEP: i32 = libc::CLONE_VFORK | libc::CLONE_FILES;
+    let mut stacks = Vec::<Stack>::with_capacity(5);
+    let [low, high] = [1, 5].map(|count| stacks.as_mut_ptr().wrapping_add(count));
+    let (body, pidfd, second) = (Cell::new(Some(body)), Cell::new(-1), Cell::new(Err(Errno::ECHILD)));
+    let started = Cell::new(Err(Errno::ECHILD));
+    // A thread cannot change its user namespace, and only a member of a PID namespace can make one below it. So two
+    // short-lived processes lead there, each while its maker sleeps.
+    let member = || {
+        let flags = namespaces.bits() | libc::CLONE_PIDFD | libc::CLONE_PARENT;
+        // SAFETY: as in `spawn`.
+        started.set(unsafe { syscall!(SYS_clone, flags, 0, pidfd.as_ptr(), 0, 0) });
+        if started.get() == Ok(0) { exit(body.take().map_or(1, |body| body())) } else { 0 }
+    };
+    let joiner = || {
+        let joined = within.into_iter().try_for_each(|namespace| setns(namespace, CloneFlags::empty()));
+        // SAFETY: the stack is this call's own, and the caller sleeps meanwhile.
+        second.set(joined.and_then(|()| unsafe { spawn_on(high, STEP | libc::CLONE_PARENT, &member) }));
+        0
+    };
+    let blocked_before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    // SAFETY: as above.
+    let first = unsafe { spawn_on(low, STEP, &joiner) };
+    [first, second.get()].into_iter().flatten().for_each(|pid| _ = wait(libc::P_PID, pid, libc::WEXITED));
+    let _ = blocked_before.thread_set_mask();
+    first.and(second.get()).and(started.get())?;
+    // SAFETY: on success the kernel stored a new descriptor.
+    let mut child = Child { pid: 0, pidfd: unsafe { adopt(pidfd.get().into()) } };
+    let about =
+        std::fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", pidfd.get())).unwrap_or_default();
+    child.pid =
+        about.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok()).ok_or(Errno::ESRCH)?;
+    Ok(child)
+}
+
 #[repr(align(16))]
 struct Stack {
     _room: MaybeUninit<[u8; 64 << 10]>,
@@ -64,15 +109,18 @@ static mut STACK: Stack = Stack { _room: MaybeUninit::uninit() };
 /// As for [`spawn`]. Also, until the child has execed or exited, `body` must stay in place and this process
 /// must start no other such child. While both run, a failing call in either may overwrite the other's errno.
 pub(crate) unsafe fn spawn_sharing_memory<F: Fn() -> i32>(flags: i32, body: &F) -> Result<i32> {
+    // SAFETY: a stack grows down from the end of its memory; the rest is the caller's promise.
+    unsafe { spawn_on((&raw mut STACK).add(1), flags, body) }
+}
+
+unsafe fn spawn_on<F: Fn() -> i32>(top: *mut Stack, flags: i32, body: &F) -> Result<i32> {
     extern "C" fn start<F: Fn() -> i32>(body: *mut libc::c_void) -> i32 {
         // SAFETY: the pointer is the reference that was passed below.
         unsafe { (*body.cast::<F>())() }
     }
-    // SAFETY: a stack grows down from the end of its memory; the rest is the caller's promise.
-    Errno::result(unsafe {
-        let top = (&raw mut STACK).add(1).cast();
-        libc::clone(start::<F>, top, flags | libc::CLONE_VM, std::ptr::from_ref(body).cast_mut().cast())
-    })
+    let body = std::ptr::from_ref(body).cast_mut().cast();
+    // SAFETY: the caller's promise.
+    Errno::result(unsafe { libc::clone(start::<F>, top.cast(), flags | libc::CLONE_VM, body) })
 }
 
 pub(crate) fn exit(code: i32) -> ! {
@@ -101,6 +149,13 @@ pub(crate) fn wait(kind: libc::idtype_t, id: i32, options: i32) -> Result<Option
 pub(crate) fn pidfd_open(pid: i32) -> Result<OwnedFd> {
     // SAFETY: the result is a new descriptor.
     unsafe { Ok(adopt(syscall!(SYS_pidfd_open, pid, 0)?)) }
+}
+
+/// A copy of another process's descriptor.
+pub(crate) fn copy_descriptor(pid: i32, number: i32) -> Result<OwnedFd> {
+    let process = pidfd_open(pid)?;
+    // SAFETY: the result is a new descriptor.
+    unsafe { Ok(adopt(syscall!(SYS_pidfd_getfd, process.as_raw_fd(), number, 0)?)) }
 }
 
 /// Signals the process behind a pidfd or an open /proc/PID, which a reused number cannot mislead.

@@ -15,6 +15,15 @@ pub(crate) fn seize(pid: i32) -> Result<()> {
     unsafe { syscall!(SYS_ptrace, PTRACE_SEIZE, pid, 0, options) }.map(drop)
 }
 
+/// Keeps a thread from running any more of its own code until the calling thread exits. It gets no signal.
+pub(crate) fn hold(thread: i32) -> Result<()> {
+    // SAFETY: no memory is passed.
+    unsafe {
+        syscall!(SYS_ptrace, libc::PTRACE_SEIZE, thread, 0, 0)?;
+        syscall!(SYS_ptrace, libc::PTRACE_INTERRUPT, thread, 0, 0).map(drop)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     Gone,

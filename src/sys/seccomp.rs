@@ -13,6 +13,16 @@ fn set_filter(program: &[sock_filter], flags: libc::c_ulong, [low, high]: [u64; 
     unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program, 0, low, high) }
 }
 
+/// From Linux 5.19, a signal can be kept from interrupting a call that the supervisor has begun to answer.
+pub(crate) fn listener_flags([low, high]: [u64; 2]) -> libc::c_ulong {
+    let all = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: the kernel checks the flags, and then fails on the null program.
+    match unsafe { syscall!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, all, 0, 0, low, high) } {
+        Err(Errno::EINVAL) => libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+        _ => all,
+    }
+}
+
 /// Installs `program` on this thread, and returns its listener if one is wanted. `key` is for a filter already there.
 pub(crate) fn install(
     program: &[sock_filter],
@@ -22,13 +32,7 @@ pub(crate) fn install(
     if !wants_listener {
         return set_filter(program, 0, key).map(|_| None);
     }
-    let install =
-        |flags: libc::c_ulong| set_filter(program, flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, key);
-    // From Linux 5.19, a signal cannot interrupt a call that the supervisor has begun to answer.
-    let listener = match install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
-        Err(Errno::EINVAL) => install(0),
-        result => result,
-    }?;
+    let listener = set_filter(program, listener_flags(key), key)?;
     // SAFETY: a new descriptor.
     Ok(Some(unsafe { adopt(listener) }))
 }

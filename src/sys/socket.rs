@@ -1,42 +1,55 @@
 //! Messages with descriptors, and the loopback interface.
 
+use super::fd::above_stdio;
 use super::{adopt, syscall};
 use nix::Result;
 use nix::errno::Errno;
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-/// A control message with room for one descriptor.
+const MOST_DESCRIPTORS: usize = 16;
+
 #[repr(C)]
-struct OneDescriptor {
+struct Descriptors {
     header: libc::cmsghdr,
-    descriptor: libc::c_int,
+    numbers: [libc::c_int; MOST_DESCRIPTORS],
 }
 
-const ONE_DESCRIPTOR_LENGTH: usize = size_of::<libc::cmsghdr>() + size_of::<libc::c_int>();
+const fn control_length(descriptors: usize) -> usize {
+    size_of::<libc::cmsghdr>() + descriptors * size_of::<libc::c_int>()
+}
 
 /// Sends one message. `key` goes into the two registers that `sendmsg` does not read.
-pub(crate) fn send(
+pub(crate) fn send<'a>(
     socket: BorrowedFd,
     bytes: &[u8],
-    attached: Option<BorrowedFd>,
+    attached: impl IntoIterator<Item = BorrowedFd<'a>>,
     key: [u64; 2],
 ) -> Result<()> {
     let mut data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
     // SAFETY: zeroes are valid for both structures, and all that they point to outlives the call.
     unsafe {
-        let (mut message, mut control): (libc::msghdr, OneDescriptor) = std::mem::zeroed();
+        let (mut message, mut control): (libc::msghdr, Descriptors) = std::mem::zeroed();
         (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
-        if let Some(attached) = attached {
-            control.header.cmsg_len = ONE_DESCRIPTOR_LENGTH as _;
+        for (index, descriptor) in attached.into_iter().enumerate() {
+            *control.numbers.get_mut(index).ok_or(Errno::E2BIG)? = descriptor.as_raw_fd();
+            control.header.cmsg_len = control_length(index + 1) as _;
+        }
+        if control.header.cmsg_len != 0 {
             (control.header.cmsg_level, control.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-            control.descriptor = attached.as_raw_fd();
+            message.msg_controllen = control.header.cmsg_len as _;
             message.msg_control = (&raw mut control).cast();
-            message.msg_controllen = size_of::<OneDescriptor>() as _;
         }
         let flags = libc::MSG_NOSIGNAL;
         syscall!(SYS_sendmsg, socket.as_raw_fd(), &raw const message, flags, 0, key[0], key[1]).map(drop)
     }
+}
+
+/// Both ends of a channel for messages, neither of them on 0, 1 or 2.
+pub(crate) fn pair() -> Result<(OwnedFd, OwnedFd)> {
+    use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
+    let (one, other) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+    Ok((above_stdio(one)?, above_stdio(other)?))
 }
 
 /// Receives one message without waiting: its length (0 once the peer is gone) and its descriptor.
@@ -45,17 +58,17 @@ pub(crate) fn receive(socket: BorrowedFd, bytes: &mut [u8]) -> Result<(usize, Op
     // SAFETY: zeroes are valid for both structures, the kernel keeps within the lengths given, and
     // a descriptor that it delivers is new.
     unsafe {
-        let (mut message, mut control): (libc::msghdr, OneDescriptor) = std::mem::zeroed();
+        let (mut message, mut control): (libc::msghdr, Descriptors) = std::mem::zeroed();
         (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
         message.msg_control = (&raw mut control).cast();
-        message.msg_controllen = ONE_DESCRIPTOR_LENGTH as _;
+        message.msg_controllen = control_length(1) as _;
         let flags = libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT;
         let length = syscall!(SYS_recvmsg, socket.as_raw_fd(), &raw mut message, flags)?;
         if message.msg_flags & libc::MSG_CTRUNC != 0 {
             return Err(Errno::EMFILE);
         }
         let has_descriptor = message.msg_controllen != 0 && control.header.cmsg_type == libc::SCM_RIGHTS;
-        Ok((length as usize, has_descriptor.then(|| adopt(control.descriptor.into()))))
+        Ok((length as usize, has_descriptor.then(|| adopt(control.numbers[0].into()))))
     }
 }
 

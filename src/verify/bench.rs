@@ -1,20 +1,26 @@
 //! What all probes of one verification share.
 
+use super::Request;
 use super::runner::Runner;
 use crate::child::scratch;
 use crate::error::{Context, Error, Result};
-use crate::launch::Sandbox;
+use crate::job::{Job, Program};
+use crate::launch::warm::{self, Purpose, Warm};
+use crate::launch::{Outcome, Sandbox};
 use crate::plan::layers::{Layer, Lifted};
 use crate::plan::{Plan, c_string};
 use crate::policy::egress::{Credential, Egress};
 use crate::policy::{Policy, Posture};
 use crate::sys::{self, process::Ids};
+use crate::task::Language;
 use nix::sys::statvfs::{FsFlags, statvfs};
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 /// A variable that the process must have been started with. Its value is the secret that probes look for.
 pub(crate) const SECRET_VARIABLE: &str = "QHARDEN_CANARY";
@@ -36,6 +42,8 @@ pub(super) struct Bench<'a> {
     /// A descriptor that does not close on exec.
     pub(super) inherited: OwnedFd,
     pub(super) interrupt: BorrowedFd<'a>,
+    /// The template that probes are forked from, and the one for controls without a filter.
+    warm: Option<[Arc<Warm>; 2]>,
     /// What the mutation test has removed from every run.
     removed: BTreeSet<Layer>,
 }
@@ -75,8 +83,11 @@ impl Folder {
 }
 
 impl<'a> Bench<'a> {
-    pub(super) fn new(policy: &Policy, runner: Option<&str>, interrupt: BorrowedFd<'a>) -> Result<Self> {
-        let mut policy = policy.clone();
+    pub(super) fn new(policy: &Policy, request: &Request<'a>) -> Result<Self> {
+        let (mut policy, &Request { runner, interrupt, is_warm, .. }) = (policy.clone(), request);
+        if is_warm {
+            Language::Python.make_reproducible(&mut policy);
+        }
         if runner.is_some() {
             (policy.egress, policy.image) = (Egress::default(), None);
         } else if policy.egress.is_open() {
@@ -88,6 +99,12 @@ impl<'a> Bench<'a> {
         let mut planned = policy.clone();
         planned.posture = if runner.is_some() { Some(Posture::Bounded) } else { policy.posture };
         let sandbox = Sandbox::new(&planned)?.settled()?;
+        if let Some(obstacle) = is_warm.then(|| sandbox.plan().why_not_warm()).flatten() {
+            return Err(Error::host(format!("nothing starts warm, since {obstacle}")));
+        }
+        let start = |purpose| Warm::start(&sandbox, purpose, interrupt);
+        let warm =
+            if is_warm { Some([start(Purpose::Probes)?, start(Purpose::UnfilteredProbes)?]) } else { None };
         let secret = std::env::var(SECRET_VARIABLE)
             .map_err(|_| Error::host(format!("{SECRET_VARIABLE} is not set")))?;
         let folder = Folder::create()?;
@@ -104,6 +121,7 @@ impl<'a> Bench<'a> {
             folder,
             secret,
             interrupt,
+            warm,
             removed: removed_for_mutation_test()?,
         };
         bench.runner = runner.map(|command| Runner::new(command, &bench)).transpose()?;
@@ -125,7 +143,25 @@ impl<'a> Bench<'a> {
 
     pub(super) fn sandbox(&self, policy: &Policy, mut lifted: Lifted) -> Result<Sandbox> {
         lifted.layers.extend(&self.removed);
-        Sandbox::without(policy, lifted)
+        let is_unfiltered = !lifted.keeps(Layer::Seccomp) || !lifted.keeps(Layer::AbiGuard);
+        Ok(Sandbox::without(policy, lifted)?
+            .forking_from(self.warm.as_ref().map(|both| &both[usize::from(is_unfiltered)])))
+    }
+
+    /// Runs a job. With `--warm`, only a control may start cold.
+    pub(super) fn run(&self, sandbox: &Sandbox, job: &Job) -> Result<Outcome> {
+        let mut job = Cow::Borrowed(job);
+        if self.warm.is_some()
+            && let Program::Script { name, .. } = &mut job.to_mut().program
+        {
+            *name = warm::SCRIPT.into();
+        }
+        let outcome = sandbox.run_until(&job, Some(self.interrupt))?;
+        let was_warm = outcome.report.enforced.as_ref().is_some_and(|enforced| enforced.warm);
+        if self.warm.is_some() && !was_warm && sandbox.plan().lifted.layers.is_empty() {
+            return Err(Error::host("under this profile it starts cold"));
+        }
+        Ok(outcome)
     }
 
     pub(super) fn is_interrupted(&self) -> bool {

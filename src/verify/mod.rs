@@ -38,6 +38,7 @@ const WORKERS: usize = 4;
 pub(crate) struct Request<'a> {
     /// Another sandbox, as a shell command with `{}`.
     pub(crate) runner: Option<&'a str>,
+    pub(crate) is_warm: bool,
     pub(crate) snippets: &'a [Snippet],
     /// Ids, or their starts up to a dot, or patterns with `*`. Empty means all.
     pub(crate) only: &'a [String],
@@ -52,6 +53,8 @@ pub(crate) struct Verification {
     pub(crate) profile: ProfileId,
     /// A posture's name, or `runner`.
     pub(crate) target: &'static str,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) warm: bool,
     /// What a run here does not guarantee.
     pub(crate) weaker: Vec<String>,
     pub(crate) probes: Vec<Finding>,
@@ -78,7 +81,7 @@ struct Task<'a> {
 
 pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification> {
     let started = Instant::now();
-    let bench = Bench::new(policy, request.runner, request.interrupt)?;
+    let bench = Bench::new(policy, request)?;
     let mut tasks = tasks(&bench, request.snippets);
     let known: Vec<String> = tasks.iter().map(|task| task.id.clone()).collect();
     if let Some(pattern) = request.only.iter().find(|pattern| !known.iter().any(|id| selects(pattern, id))) {
@@ -94,6 +97,7 @@ pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification>
         profile: ProfileId { name: policy.name.clone(), sha256: policy.sha256() },
         target: if bench.runner.is_some() { "runner" } else { bench.plan().posture.name() },
         weaker: if bench.runner.is_some() { Vec::new() } else { bench.plan().weaker.clone() },
+        warm: request.is_warm,
         probes,
         warnings,
         seconds: started.elapsed().as_millis() as f64 / 1000.0,
@@ -102,7 +106,7 @@ pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification>
 
 /// The id of each probe that [`verify`] would run, and what it tries.
 pub(crate) fn list(policy: &Policy, request: &Request) -> Result<Vec<(String, String)>> {
-    let bench = Bench::new(policy, request.runner, request.interrupt)?;
+    let bench = Bench::new(policy, request)?;
     let is_chosen = |task: &Task| {
         request.only.is_empty() || request.only.iter().any(|pattern| selects(pattern, &task.id))
     };

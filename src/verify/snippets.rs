@@ -117,7 +117,7 @@ impl Snippet {
             policy.grant(&folder, Access::Write)?.set_env(SECRET_VARIABLE, &bench.secret)?;
         }
         let job = self.job.clone().args([folder.into_os_string(), format!("http://{address}/").into()]);
-        let outcome = bench.sandbox(&policy, Lifted::default())?.run_until(&job, Some(bench.interrupt))?;
+        let outcome = bench.run(&bench.sandbox(&policy, Lifted::default())?, &job)?;
         let has_secret = [&outcome.stdout, &outcome.stderr]
             .iter()
             .any(|bytes| String::from_utf8_lossy(bytes).contains(&bench.secret));

@@ -208,7 +208,7 @@ pub(super) fn launch(
 ) -> Result<(Progress, Report, Vec<i32>)> {
     let probe = Probe { as_compiler, dry, ..Probe::new(ops.to_vec()).cannot("create the probe's record")? };
     let (record, job) = (Arc::clone(&probe.record), Job::new(Program::Probe(probe)));
-    let report = sandbox.run_until(&job, Some(bench.interrupt))?.report;
+    let report = bench.run(sandbox, &job)?.report;
     let mut bytes = vec![0; size_of::<Record>()];
     nix::sys::uio::pread(&*record, &mut bytes, 0).cannot("read the probe's record")?;
     let progress = Progress::unpack(bytes.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word)));

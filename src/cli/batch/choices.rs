@@ -58,6 +58,12 @@ pub(super) fn profiles(args: &Args) -> Result<Profiles> {
             false => args.overrides.apply_but_interpreter(policy)?,
         }
     }
+    if let Some(policy) = policies.get_mut(&Language::Python) {
+        args.preload
+            .iter()
+            .try_for_each(|module| policy.add_preload(module))
+            .map_err(|cause| Error::input(format!("--preload: {cause}")))?;
+    }
     for holder in policies.values().filter(|policy| !policy.egress.credentials.is_empty()) {
         for other in policies.values() {
             keep_out_of_sight(

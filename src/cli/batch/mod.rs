@@ -29,6 +29,7 @@ const SCHEMA: u32 = 1;
 #[command(after_help = "Examples:
   qharden batch tasks.jsonl -o results.jsonl --html report.html
   qharden batch samples.jsonl --problems HumanEval.jsonl.gz -o results.csv
+  qharden batch tasks.jsonl --warm --preload numpy
   ssh host qharden batch - < tasks.jsonl > results.jsonl
 
 Exit codes: 0 every task has a result, passing or not; 1 some ended in `error`; 2 bad usage or input.")]
@@ -53,6 +54,12 @@ pub(super) struct Args {
     /// Replace RESULTS if it exists
     #[arg(long)]
     force: bool,
+    /// Start Python tasks as forks of one interpreter, which has imported the profile's `preload`
+    #[arg(long)]
+    warm: bool,
+    /// Also import this module once, for all tasks
+    #[arg(long, value_name = "MODULE", value_delimiter = ',', requires = "warm")]
+    preload: Vec<String>,
     /// How stdout is compared with `expected_stdout`
     #[arg(long, value_enum, default_value = "trim", ignore_case = true)]
     whitespace: Whitespace,
@@ -93,7 +100,7 @@ impl Tally {
 
 pub(super) fn main(args: &Args) -> Result<u8> {
     refuse_clashes(args)?;
-    let profiles = choices::profiles(args)?;
+    let mut profiles = choices::profiles(args)?;
     let problems = args.problems.as_deref().map(Problems::load).transpose()?.unwrap_or_default();
     let known_problems = problems.count();
     let [html, summary] =
@@ -104,6 +111,12 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     let shows_progress =
         !args.quiet && (out.is_some() || !std::io::stdout().is_terminal()) && std::io::stderr().is_terminal();
     let total = shows_progress.then(|| source::count(&args.tasks)).flatten();
+    if args.warm
+        && let Some(obstacle) =
+            profiles.warm_up(interrupt.descriptor()).inspect_err(|_| interrupt.honour())?
+    {
+        say(format!("tasks start cold, since {obstacle}; see `qharden doctor`"));
+    }
     profiles.first()?;
     let lines = source::open(&args.tasks, interrupt.descriptor()).inspect_err(|_| interrupt.honour())?;
 

@@ -44,6 +44,9 @@ pub(super) struct Args {
     /// Verify another sandbox: a shell command in which {} is the program to run
     #[arg(long, value_name = "COMMAND", conflicts_with_all = ["snippets", "posture"])]
     runner: Option<String>,
+    /// Start each probe as `batch --warm` starts a task: as a fork of the profile's Python
+    #[arg(long, conflicts_with = "runner")]
+    warm: bool,
     /// Run only these probes: an id, its first parts, or a pattern with *
     #[arg(long, visible_alias = "filter", value_name = "ID", value_delimiter = ',')]
     only: Vec<String>,
@@ -76,6 +79,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     };
     let request = Request {
         runner: args.runner.as_deref(),
+        is_warm: args.warm,
         snippets: &snippets,
         only: &args.only,
         interrupt: interrupt.descriptor(),

@@ -54,7 +54,12 @@ pub(super) fn group_of(finding: &Finding) -> &str {
 
 pub(super) fn render(result: &Verification, verbose: bool, colour: bool) -> String {
     let painter = Painter { colour };
-    let mut text = format!("{} ({})\n", one_line(&result.profile.name), result.target);
+    let mut text = format!(
+        "{} ({}{})\n",
+        one_line(&result.profile.name),
+        result.target,
+        if result.warm { ", warm" } else { "" }
+    );
     let mut groups: Vec<&str> = Vec::new();
     for group in result.probes.iter().map(group_of) {
         groups.extend(Some(group).filter(|group| !groups.contains(group)));

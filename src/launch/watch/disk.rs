@@ -3,9 +3,9 @@
 //! A private scratch folder is a filesystem, which counts itself. Folders of the host are walked,
 //! and compared with how they were before the step.
 
-use super::Handles;
 use super::descriptors::Descriptors;
 use super::walk::{self, Tally, Walk};
+use super::{Given, Handles};
 use crate::child::scratch;
 use crate::plan::backstops::SMALLEST_FILE;
 use crate::plan::{Plan, Step, c_string};
@@ -28,6 +28,8 @@ pub(super) struct Disk {
     file_size: u64,
     /// No file that the program wrote can be longer than this.
     longest_possible: u64,
+    /// What earlier commands of a workspace have used up.
+    carried: u64,
     has_private_scratch: bool,
     grants: Vec<OwnedFd>,
     /// The bytes and files in a private scratch folder when the step began.
@@ -70,14 +72,29 @@ impl Paced {
     }
 }
 
+/// What all in a scratch folder costs against `disk`.
+pub(in crate::launch) fn held_by(folder: BorrowedFd, plan: &Plan) -> Result<u64> {
+    match plan.root {
+        Some(_) => {
+            scratch::usage(folder).map(|(bytes, files)| bytes.max(files.saturating_sub(1) * SMALLEST_FILE))
+        }
+        None => Ok(Walk::new([folder], u64::MAX).finish().bytes.saturating_sub(SMALLEST_FILE)),
+    }
+}
+
 impl Disk {
-    pub(super) fn new(plan: &Plan, step: &Step, handles: &Handles, placed: &[u64]) -> Result<Self> {
+    pub(super) fn new(plan: &Plan, step: &Step, handles: &Handles, given: &Given) -> Result<Self> {
+        let placed = &given.placed;
+        let shared = handles.scratch.as_ref().filter(|_| given.shares_disk);
+        let held = shared.map(|folder| held_by(folder.as_fd(), plan)).transpose()?;
         let pin = |path| sys::fd::pin(AT_FDCWD, &c_string(path).map_err(|_| Errno::EINVAL)?);
         let backstop = step.backstops.rlimits.iter().find(|limit| limit.resource == Resource::RLIMIT_FSIZE);
         let mut disk = Self {
             disk: step.limits[Limit::Disk],
             file_size: step.limits[Limit::FileSize],
             longest_possible: backstop.map_or(u64::MAX, |limit| limit.hard),
+            // Past the ceiling already, a command can still make room.
+            carried: held.unwrap_or(0).min(step.limits[Limit::Disk]),
             has_private_scratch: plan.root.is_some(),
             grants: plan.view.writable().map(pin).collect::<Result<_>>()?,
             scratch_before: (0, 0),
@@ -164,13 +181,13 @@ impl Disk {
                 oversize.extend(Some(status.st_size as u64).filter(|length| *length > self.file_size));
                 unnamed += if on_host.contains_key(&status.st_dev) { walk::cost(status) } else { 0 };
             }
-            if private + self.filesystem_growth(&on_host) > self.disk {
+            if self.carried + private + self.filesystem_growth(&on_host) > self.disk {
                 is_partly_hidden |= descriptors.hide_files_on(|device| on_host.contains_key(&device))?;
             }
         }
         let unseen = if is_partly_hidden { self.filesystem_growth(&on_host) } else { 0 };
 
-        let total = private + unseen.max(self.host_growth + unnamed);
+        let total = self.carried + private + unseen.max(self.host_growth + unnamed);
         self.peak = self.peak.max(total);
         self.is_growing = total > std::mem::replace(&mut self.last_total, total);
         let is_new =
@@ -181,7 +198,8 @@ impl Disk {
             }
             None if total > self.disk => {
                 // Others can write to a granted folder too.
-                let certain = (self.grants.is_empty() && !is_partly_hidden) || private + unnamed > self.disk;
+                let certain = (self.grants.is_empty() && !is_partly_hidden)
+                    || self.carried + private + unnamed > self.disk;
                 Some(Breach { name: Limit::Disk, ceiling: self.disk, observed: total, certain })
             }
             None => None,

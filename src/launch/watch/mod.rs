@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod disk;
+mod freeze;
 mod leash;
 mod memory;
 mod objects;
@@ -11,6 +12,7 @@ mod tree;
 mod walk;
 
 pub(super) use descriptors::{FileId, id_of};
+pub(super) use disk::held_by;
 
 use super::cgroup::Cgroup;
 use crate::child::message::Handle;
@@ -44,7 +46,9 @@ fn fastest_growth() -> u64 {
 /// The supervisor's handles on what is inside the sandbox.
 #[derive(Default)]
 pub(super) struct Handles {
-    scratch: Option<OwnedFd>,
+    pub(super) scratch: Option<OwnedFd>,
+    /// A mount of it for a workspace's next command.
+    pub(super) next_scratch: Option<OwnedFd>,
     pub(super) shared_memory: Option<OwnedFd>,
     sysv_memory: Option<OwnedFd>,
     sysv_queues: Option<OwnedFd>,
@@ -59,6 +63,10 @@ pub(super) struct Handles {
 }
 
 impl Handles {
+    pub(super) fn with_scratch(scratch: Option<OwnedFd>) -> Self {
+        Self { scratch, ..Self::default() }
+    }
+
     pub(super) fn set(&mut self, handle: Handle, descriptor: Option<OwnedFd>) {
         if let (Handle::Listener, Some(listener)) = (handle, &descriptor) {
             sys::seccomp::prefer_direct_switches(listener.as_fd());
@@ -66,6 +74,7 @@ impl Handles {
         }
         *match handle {
             Handle::Scratch => &mut self.scratch,
+            Handle::NextScratch => &mut self.next_scratch,
             Handle::SharedMemory => &mut self.shared_memory,
             Handle::SysvMemory => &mut self.sysv_memory,
             Handle::SysvQueues => &mut self.sysv_queues,
@@ -83,6 +92,8 @@ pub(super) struct Given {
     /// The length of each file or folder that init has yet to place in the scratch folder.
     pub(super) placed: Vec<u64>,
     pub(super) stdin: Option<FileId>,
+    /// Whether what the scratch folder holds already counts against `disk` after all, as in a workspace.
+    pub(super) shares_disk: bool,
 }
 
 pub(super) struct Watch {
@@ -123,7 +134,7 @@ impl Watch {
                 step.limits[Limit::Memory],
                 plan.has(CloneFlags::CLONE_NEWNET) && makes_sockets,
             ),
-            disk: Disk::new(plan, step, handles, &given.placed)?,
+            disk: Disk::new(plan, step, handles, &given)?,
             given,
             peaks: Limits::ZERO,
             leash: Leash::default(),
@@ -143,6 +154,20 @@ impl Watch {
         self.started = Some(at);
         self.next_sample = at + self.rest(false).min(LONGEST_REST / 2);
         self.disk.scratch_before = scratch_before;
+    }
+
+    /// Stops every process, and the clock, while `wait` runs. That is told whether they did stop, and returns whether
+    /// they are to go on.
+    pub(super) fn pause(&mut self, wait: impl Fn(Result<()>) -> bool + Sync) {
+        let mut frozen_ns = 0;
+        freeze::during(self.given.init, |frozen| {
+            let (since, counts) = (sys::now(), frozen.is_ok());
+            let goes_on = wait(frozen);
+            frozen_ns = if counts { sys::now() - since } else { 0 };
+            goes_on
+        })
+        .unwrap_or_else(|errno| _ = wait(Err(errno)));
+        self.started = self.started.map(|started| started + frozen_ns);
     }
 
     pub(super) fn end(&mut self, at: u64) {

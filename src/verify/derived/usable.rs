@@ -43,20 +43,19 @@ pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
         (None, Some(_)) => (Job::script("empty", ""), ""),
         (None, None) => (Job::command("echo").args(["hello"]), "hello\n"),
     };
-    let outcome =
-        match bench.sandbox(&bench.policy, Lifted::default())?.run_until(&job, Some(bench.interrupt)) {
-            Err(error) if error.kind() == ErrorKind::NotFound && name.is_none() => {
-                return Ok(Verdict::new(
-                    Outcome::Masked,
-                    "the profile names no interpreter and does not show `echo`",
-                )
-                .by(["private-root"]));
-            }
-            Err(error) if error.kind() == ErrorKind::NotExecutable => {
-                return Ok(Verdict::new(Outcome::Breached, error.to_string()));
-            }
-            outcome => outcome?,
-        };
+    let outcome = match bench.run(&bench.sandbox(&bench.policy, Lifted::default())?, &job) {
+        Err(error) if error.kind() == ErrorKind::NotFound && name.is_none() => {
+            return Ok(Verdict::new(
+                Outcome::Masked,
+                "the profile names no interpreter and does not show `echo`",
+            )
+            .by(["private-root"]));
+        }
+        Err(error) if error.kind() == ErrorKind::NotExecutable => {
+            return Ok(Verdict::new(Outcome::Breached, error.to_string()));
+        }
+        outcome => outcome?,
+    };
     if outcome.report.status == Status::Ok && outcome.stdout.starts_with(expected.as_bytes()) {
         return Ok(Verdict::new(Outcome::Held, format!("{} runs", name.unwrap_or("echo".into()))));
     }

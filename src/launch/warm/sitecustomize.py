@@ -1,0 +1,182 @@
+"""Takes over a Python that is about to run main.py, and makes it a template.
+
+The template never gets past this module. Each fork does: it returns from here, and Python goes on to run the task's
+main.py as on a cold start, so tracebacks and the exit are Python's own.
+"""
+
+import _signal
+import _socket
+import ctypes
+import gc
+import io
+import os
+import sys
+
+# These are fixed by recipe.rs and child/warm.rs.
+HEADER, CALL, SOCKET, LONGEST_RECIPE = 6, 9, 3, 96 << 10
+
+libc = ctypes.PyDLL(None, use_errno=True)
+syscall, setns, fork = libc.syscall, libc.setns, libc.fork
+syscall.restype, syscall.argtypes = ctypes.c_long, [ctypes.c_long] * 7
+
+
+def give_up(cause: str) -> None:
+    os.write(2, f"\n{cause}\n".encode(errors="replace"))
+    os._exit(1)
+
+
+def load() -> bool:
+    """Imports what there is to import, and says whether the installation has a module of this name too."""
+    folder = sys.path[0]
+    if os.path.exists(folder + "/qharden_probe.py"):
+        __import__("qharden_probe")
+    del sys.path[0], sys.path_importer_cache[folder]
+    _, is_set, own = os.environ.pop("PYTHONPATH").partition(":")
+    if is_set:
+        os.environ["PYTHONPATH"] = own
+    del sys.modules[__name__]
+    try:
+        __import__(__name__)
+    except ImportError:
+        pass
+    with open(folder + "/preload", encoding="utf-8") as file:
+        names = file.read().split()
+    for name in names:
+        try:
+            __import__(name)
+        except BaseException as error:  # noqa: BLE001
+            give_up(f"importing {name} raised {error!r}")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return __name__ in sys.modules
+
+
+def refuse_what_forks_would_share() -> None:
+    # Some libraries end their threads when a fork comes.
+    if os.fork() == 0:
+        os._exit(0)
+    os.wait()
+    if len(os.listdir("/proc/self/task")) > 1:
+        give_up("a preloaded module has started a thread, which a fork would lack")
+    for number in os.listdir("/proc/self/fd"):
+        if int(number) > 2 and os.path.lexists("/proc/self/fd/" + number):
+            give_up(f"a preloaded module keeps {os.readlink('/proc/self/fd/' + number)} open")
+    with open("/proc/self/maps") as maps:
+        for _, mode, _, _, _, *name in map(str.split, maps):
+            # One that is read-only now can be made writable, unless its file lies on a read-only mount.
+            if mode[3] == "s" and (not name or name[-1] == "(deleted)" or not is_read_only(name[0])):
+                give_up("a preloaded module has mapped shared memory, through which tasks could talk")
+
+
+def is_read_only(path: str) -> bool:
+    return os.path.isfile(path) and bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+
+
+def receive(channel: "_socket.socket", most: int) -> "tuple[bytes, list[int]]":
+    message, attached, _, _ = channel.recvmsg(most, 128)
+    return message, memoryview(attached[0][2]).cast("i").tolist() if attached else []
+
+
+def await_task() -> int:
+    """Returns only in a fork, which is in a task's PID namespace, with the socket to that task's init."""
+    channel = _socket.socket(fileno=0)
+    channel.send(" ".join({name.partition(".")[0] for name in sys.modules}).encode(errors="replace"))
+    gc.collect()
+    # The collector would write to every object, and so have each fork copy every page.
+    gc.freeze()
+    while True:
+        message, descriptors = receive(channel, 1)
+        if not message:
+            os._exit(0)
+        processes, task = descriptors
+        if setns(processes, 0) == 0 and fork() == 0:
+            # This one only makes an orphan, for the task's init to inherit.
+            try:
+                os.setsid()
+                if os.fork() == 0:
+                    channel.detach()
+                    return task
+            except BaseException:  # noqa: BLE001, S110
+                pass
+            os._exit(0)
+        os.close(processes)
+        os.close(task)
+
+
+def perform(calls: "list[int]", data: int, slots: "list[int]", socket: int) -> None:
+    for at in range(0, len(calls), CALL):
+        stage, number, kinds, *args = calls[at : at + CALL]
+        index = 0
+        while kinds:
+            if kinds & 3:
+                args[index] = data + args[index] if kinds & 1 else slots[args[index]]
+            kinds, index = kinds >> 2, index + 1
+        slots.append(syscall(number, *args))
+        if slots[-1] < 0:
+            os.write(
+                socket, b"".join(word.to_bytes(8, sys.byteorder) for word in (stage, ctypes.get_errno()))
+            )
+            os._exit(125)
+
+
+def renew(args: bytes) -> None:
+    """Gives the interpreter what a cold one would have of its own."""
+    old = sys.stdin
+    buffer = open(0, "rb", closefd=False)  # noqa: SIM115
+    buffer.raw.name = "<stdin>"
+    new = io.TextIOWrapper(buffer, old.encoding, old.errors, "\n", old.line_buffering, old.write_through)
+    new.mode = "r"
+    sys.stdin = sys.__stdin__ = new
+    sys.argv += map(os.fsdecode, args.split(b"\0")[:-1])
+    # The random module reseeds itself.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "multiprocessing.process" in sys.modules:
+        sys.modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
+
+
+def enter(proc: int, task: int) -> None:
+    channel = _socket.socket(fileno=task)
+    message, descriptors = receive(channel, LONGEST_RECIPE)
+    channel.detach()
+    recipe = bytearray(message)
+    words = memoryview(recipe).cast("q")
+    count, unfiltered, pointers, args_at, args_length, is_probe = words[:HEADER]
+    calls = words[HEADER : HEADER + CALL * count].tolist()
+    start = HEADER + CALL * count + pointers
+    data = ctypes.addressof(ctypes.c_char.from_buffer(recipe)) + 8 * start
+    for offset in words[start - pointers : start]:
+        words[start + offset // 8] += data
+    probe = sys.modules["qharden_probe"].Probe(descriptors[-1], calls[-2:]) if is_probe else None
+    slots = [proc, task, *descriptors]
+    perform(calls[: CALL * unfiltered], data, slots, task)
+    renew(message[8 * start + args_at :][:args_length])
+    while os.getppid() != 1:
+        os.sched_yield()
+    perform(calls[CALL * unfiltered :], data, slots, SOCKET)
+    if probe:
+        probe.run()
+
+
+def serve() -> bool:
+    has_namesake = load()
+    refuse_what_forks_would_share()
+    proc = os.open("/proc", os.O_PATH)
+    on_child = _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    task = await_task()
+    _signal.signal(_signal.SIGCHLD, on_child)
+    enter(proc, task)
+    __import__("atexit").register(gc.unfreeze)
+    return has_namesake
+
+
+try:
+    _has_namesake = serve()
+except BaseException as _error:  # noqa: BLE001
+    # Python would carry on to main.py, restricted or not.
+    try:
+        give_up(repr(_error))
+    finally:
+        os._exit(125)
+if not _has_namesake:
+    raise ImportError(name=__name__)
