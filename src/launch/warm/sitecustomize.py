@@ -6,6 +6,8 @@ main.py as on a cold start, so tracebacks and the exit are Python's own.
 
 import _signal
 import _socket
+import _weakref
+import atexit
 import ctypes
 import gc
 import io
@@ -18,6 +20,12 @@ HEADER, CALL, SOCKET, LONGEST_RECIPE = 6, 9, 3, 96 << 10
 libc = ctypes.PyDLL(None, use_errno=True)
 syscall, setns, fork = libc.syscall, libc.setns, libc.fork
 syscall.restype, syscall.argtypes = ctypes.c_long, [ctypes.c_long] * 7
+
+ESSENTIAL = ("sys", "builtins", "__main__")
+main_globals: "list[dict[str, object]]" = []
+heirs: "list[Inheritance]" = []
+lasting: "list[object]" = [globals()]
+libc.Py_IncRef(ctypes.py_object(lasting))
 
 
 def give_up(cause: str) -> None:
@@ -84,6 +92,12 @@ def await_task() -> int:
     gc.collect()
     # The collector would write to every object, and so have each fork copy every page.
     gc.freeze()
+    # The globals of main.py must stay within its reach.
+    main = type(sys)("__main__")
+    vars(main).update(vars(sys.modules["__main__"]))
+    sys.modules["__main__"] = main
+    main_globals.append(vars(main))
+    del main
     while True:
         message, descriptors = receive(channel, 1)
         if not message:
@@ -158,15 +172,68 @@ def enter(proc: int, task: int) -> None:
         probe.run()
 
 
+class Witness:
+    """Dies with the globals of main.py."""
+
+
+class Inheritance:
+    """Keeps the template's objects out of a fork's shutdown, since taking them apart costs more than most tasks do.
+
+    Python drops this once it has finished with the task's own modules. If the globals of main.py have outlived that, one
+    of the template's modules holds them, and then those are taken apart after all, so that files are flushed.
+    """
+
+    def __init__(self) -> None:
+        self.modules = {name: module for name, module in sys.modules.items() if name not in ESSENTIAL}
+        self.caches = getattr(sys.modules.get("typing"), "_cleanups", [])
+        self.streams, self.leave = (sys.stdout, sys.stderr), libc.exit
+        # A module that is still in use is not collected, but emptied, and the earliest last.
+        self.holder = sys.modules["__qharden__"] = type(sys)("__qharden__")
+        lasting.extend((self.modules, self.holder))
+
+    def set_aside(self) -> None:
+        names, witness = main_globals.pop(), Witness()
+        # Python removes these two once the script is over, unless SystemExit has cut that short.
+        self.has_succeeded = (
+            sys.version_info < (3, 14)
+            and "__file__" not in names
+            and "__cached__" not in names
+            and "__loader__" in names
+            and not hasattr(sys, "last_value")
+            and (sys.stdout, sys.stderr) == self.streams
+            and all(stream.write_through and not stream.closed for stream in self.streams)
+        )
+        names["__qharden__"], self.witness = witness, _weakref.ref(witness)
+        for clear in self.caches:
+            clear()
+        for name in self.modules:
+            sys.modules.pop(name, None)
+        self.holder.inheritance = self
+
+    def __del__(self) -> None:
+        if self.witness() is not None:
+            modules = [_weakref.ref(module) for module in self.modules.values() if type(module) is type(sys)]
+            self.modules.clear()
+            gc.unfreeze()
+            gc.collect()
+            while modules and self.witness() is not None:
+                getattr(modules.pop()(), "__dict__", {}).clear()
+                gc.collect()
+        elif self.has_succeeded:
+            self.leave(0)
+
+
 def serve() -> bool:
+    # The first to be registered is the last to run.
+    atexit.register(lambda: heirs and heirs.pop().set_aside())
     has_namesake = load()
+    heirs.append(Inheritance())
     refuse_what_forks_would_share()
     proc = os.open("/proc", os.O_PATH)
     on_child = _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     task = await_task()
     _signal.signal(_signal.SIGCHLD, on_child)
     enter(proc, task)
-    __import__("atexit").register(gc.unfreeze)
     return has_namesake
 
 
