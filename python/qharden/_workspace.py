@@ -17,6 +17,13 @@ _Name = Union[str, "os.PathLike[str]"]
 _COMMANDS, _THE_REST = 0, 1
 
 
+def _text(name: _Name) -> str:
+    try:
+        return os.fspath(name).encode().decode()
+    except UnicodeError:
+        raise QhardenError(f"{name!r} is not UTF-8") from None
+
+
 class Workspace:
     """A private folder that lasts from one command to the next. `Sandbox.workspace` makes one.
 
@@ -77,21 +84,21 @@ class Workspace:
 
     def command(self, words: str | Sequence[_Name], *, stdin: str | None = None) -> Result:
         """Runs a program with its arguments, or a string as a line for `sh`."""
-        spelled = ["sh", "-c", words] if isinstance(words, str) else [os.fspath(word) for word in words]
-        return self._run({"code": "", "stdin": stdin}, spelled)
+        spelled = ["sh", "-c", words] if isinstance(words, str) else words
+        return self._run({"code": "", "stdin": stdin}, [_text(word) for word in spelled])
 
     def put(self, name: _Name, content: str | bytes) -> None:
         """Writes a file, and the folders above it. `name` is a relative path without `..`."""
         data = content.encode() if isinstance(content, str) else memoryview(content).tobytes()
-        self._ask(_THE_REST, {"do": "put", "name": os.fspath(name), "bytes": len(data)}, data)
+        self._ask(_THE_REST, {"do": "put", "name": _text(name), "bytes": len(data)}, data)
 
     def get(self, name: _Name) -> bytes:
         """Reads a regular file. A link is followed only if it is relative and stays inside."""
-        return self._ask(_THE_REST, {"do": "get", "name": os.fspath(name)})[1]
+        return self._ask(_THE_REST, {"do": "get", "name": _text(name)})[1]
 
     def remove(self, name: _Name) -> None:
         """Removes a file, a link or an empty folder."""
-        self._ask(_THE_REST, {"do": "remove", "name": os.fspath(name)})
+        self._ask(_THE_REST, {"do": "remove", "name": _text(name)})
 
     def pause(self) -> None:
         """Stops the running command, if there is one, and its clock. Until `resume`, none can start."""

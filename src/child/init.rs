@@ -5,7 +5,7 @@ use super::scratch::{self, Scratch};
 use super::{CArray, Lifetime, Prepared, Setup, network, payload, root, sweep, warm};
 use crate::plan::invocation::Command;
 use crate::plan::layers::Layer;
-use crate::plan::{HOST_NAME, INNER_USER};
+use crate::plan::{HOST_NAME, INNER_USER, Plan};
 use crate::sys::process::{self, Ending};
 use crate::sys::{self, identity, syscall};
 use nix::errno::Errno;
@@ -37,12 +37,28 @@ pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
     }
 }
 
-/// Returns a descriptor that is readable when a child has ended, and the scratch folder.
 fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd, Scratch), Failure> {
     let (setup, plan) = (prepared.setup, prepared.setup.plan);
     if plan.lifted.keeps(Layer::Descriptors) {
         sys::fd::close_all_but(&prepared.kept).during(Stage::Descriptors)?;
     }
+    let (children, scratch) = network::enter_after(plan, || {
+        let children = become_init(plan)?;
+        // Grants are opened while init is still the caller, who can enter a 0700 home.
+        root::open_grants(plan, trees)?;
+        expect(setup, Order::Proceed)?;
+        change_user(setup).during(Stage::Identity)?;
+        Ok((children, root::enter(setup, trees)?))
+    })?;
+    root::finish_proc(plan)?;
+    network::open_door_to_proxy(setup).during(Stage::Proxy)?;
+    scratch.place_files(setup.invocation).during(Stage::Script)?;
+    share_sysv_tables(setup).during(Stage::Proc)?;
+    Ok((children, scratch))
+}
+
+/// Returns a descriptor that is readable when a child has ended.
+fn become_init(plan: &Plan) -> Result<OwnedFd, Failure> {
     // SAFETY: this is a fork.
     plan.secret_variables.iter().for_each(|name| unsafe { sys::environment::wipe(name) });
     let most_descriptors = plan.host.hard_limit(Resource::RLIMIT_NOFILE);
@@ -55,25 +71,12 @@ fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd
     prctl::set_name(c"sandbox-init").during(Stage::Session)?;
     prctl::set_child_subreaper(true).during(Stage::Session)?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    // Signals stay blocked in init. An inherited SIG_IGN for SIGCHLD would lose every exit status.
-    sys::signals::reset_actions();
-    let children = sys::signals::descriptor_for(&Signal::SIGCHLD.into()).during(Stage::Session)?;
-
     if plan.has(CloneFlags::CLONE_NEWUTS) {
         nix::unistd::sethostname(HOST_NAME).during(Stage::HostName)?;
     }
-    let scratch = network::enter_after(plan, || {
-        // Grants are opened while init is still the caller, who can enter a 0700 home.
-        root::open_grants(plan, trees)?;
-        expect(setup, Order::Proceed)?;
-        change_user(setup).during(Stage::Identity)?;
-        root::enter(setup, trees)
-    })?;
-    root::finish_proc(plan)?;
-    network::open_door_to_proxy(setup).during(Stage::Proxy)?;
-    scratch.place_files(setup.invocation).during(Stage::Script)?;
-    share_sysv_tables(setup).during(Stage::Proc)?;
-    Ok((children, scratch))
+    // Signals stay blocked in init. An inherited SIG_IGN for SIGCHLD would lose every exit status.
+    sys::signals::reset_actions();
+    sys::signals::descriptor_for(&Signal::SIGCHLD.into()).during(Stage::Session)
 }
 
 fn change_user(Setup { plan, .. }: &Setup) -> nix::Result<()> {
@@ -182,9 +185,8 @@ fn wait_for(
         match next_event(setup, Some(children), Some(*deadline))? {
             Event::Order(order) if order == Order::Pause as u8 => {
                 let since = sys::now();
-                setup.tell(Message::Paused, None).during(Stage::Supervise)?;
-                match next_order(setup, None)? {
-                    Some(order) if order == Order::Resume as u8 => *deadline += sys::now() - since,
+                match next_event(setup, None, None)? {
+                    Event::Order(order) if order == Order::Resume as u8 => *deadline += sys::now() - since,
                     _ => return Ok(None),
                 }
             }
@@ -232,7 +234,7 @@ fn expect(setup: &Setup, order: Order) -> Result<(), Failure> {
 fn next_order(setup: &Setup, deadline: Option<u64>) -> Result<Option<u8>, Failure> {
     loop {
         match next_event(setup, None, deadline)? {
-            Event::Order(order) if order == Order::Pause as u8 => {}
+            Event::Order(order) if order == Order::Pause as u8 || order == Order::Resume as u8 => {}
             Event::Order(order) => return Ok(Some(order)),
             _ => return Ok(None),
         }

@@ -71,8 +71,6 @@ pub(crate) enum Message {
     ProxyDoor,
     /// A probe or a warm program begins, which is as good as an exec.
     Unexeced,
-    /// Init starts nothing and counts no time until [`Order::Resume`].
-    Paused,
     AwaitingTracer,
     /// The step's first process has ended. Unless it succeeded and left nothing (`is_tidy`), init
     /// keeps all as it is, to be measured, until a sweep is ordered.
@@ -97,7 +95,7 @@ pub(crate) enum Order {
     Proceed = 1,
     /// End every process of the step.
     Sweep = 2,
-    /// Ignored unless a step is running.
+    /// Count no time until the next order. Ignored unless a step is running.
     Pause = 3,
     Resume = 4,
 }
@@ -109,7 +107,6 @@ impl Message {
         match self {
             Message::Failed(Failure { stage, index, errno }) => [0, stage as u64, index as u64, errno as u64],
             Message::Unexeced => [6, 0, 0, 0],
-            Message::Paused => [9, 0, 0, 0],
             Message::AwaitingTracer => [7, 0, 0, 0],
             Message::ProxyDoor => [8, 0, 0, 0],
             Message::Here(handle) => [1, handle as u64, 0, 0],
@@ -137,7 +134,6 @@ impl Message {
             4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32), is_tidy: false },
             5 => Message::Swept { cpu_us: a, largest_resident: b, init_resident: c },
             6 => Message::Unexeced,
-            9 => Message::Paused,
             8 => Message::ProxyDoor,
             7 => Message::AwaitingTracer,
             _ => return None,

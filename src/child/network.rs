@@ -9,10 +9,9 @@ use crate::sys::process;
 use crate::sys::{self, fd};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
-use nix::sched::{CloneFlags, sched_getaffinity, sched_getcpu, sched_setaffinity, setns, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, bind, listen, socket};
 use nix::sys::stat::Mode;
-use nix::unistd::Pid;
 use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
@@ -35,7 +34,7 @@ pub(super) fn enter_after<T>(
     // SAFETY: the helper makes only system calls, and is waited for before `made` is read or another
     // child is started. A mixed-up errno could only misname a failure, not hide one.
     let pid = unsafe { process::spawn_sharing_memory(libc::CLONE_FILES, &helper) }.during(Stage::Network)?;
-    let _ = move_to_another_core(Pid::from_raw(pid));
+    let _ = process::move_to_another_core(pid);
     let result = meanwhile();
     if process::wait(libc::P_PID, pid, libc::WEXITED).is_err() {
         process::exit(1);
@@ -44,14 +43,6 @@ pub(super) fn enter_after<T>(
         .and_then(|namespace| setns(namespace, CloneFlags::CLONE_NEWNET))
         .during(Stage::Network)?;
     result
-}
-
-/// The scheduler tends to queue a new child behind its parent, even with a core idle. It stays free to move back.
-fn move_to_another_core(helper: Pid) -> nix::Result<()> {
-    let allowed = sched_getaffinity(Pid::from_raw(0))?;
-    let mut others = allowed;
-    others.unset(sched_getcpu()?)?;
-    sched_setaffinity(helper, &others).and_then(|()| sched_setaffinity(helper, &allowed))
 }
 
 fn create(loopback: bool) -> nix::Result<OwnedFd> {

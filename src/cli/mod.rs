@@ -110,6 +110,9 @@ pub fn main() -> ExitCode {
 /// Describing the other commands to clap is a noticeable part of a start. A mistake is left to the whole parser.
 fn parse_run(words: &[OsString]) -> Option<Command> {
     use clap::{Args, FromArgMatches};
+    if let Some(args) = run::Args::without_options(&words[1..]) {
+        return Some(Command::Run(args.into()));
+    }
     let matches = run::Args::augment_args(clap::Command::new("run")).try_get_matches_from(words).ok()?;
     Some(Command::Run(run::Args::from_arg_matches(&matches).ok()?.into()))
 }

@@ -14,7 +14,7 @@ use crate::text::quoted;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[command(
     override_usage = "qharden run [OPTIONS] SCRIPT [ARG]...\n       qharden run [OPTIONS] -- COMMAND [ARG]...",
     args_override_self = true,
@@ -41,6 +41,17 @@ pub(super) struct Args {
     /// The script, or after `--` the command, and then its arguments
     #[arg(value_name = "SCRIPT", required = true, trailing_var_arg = true)]
     program: Vec<OsString>,
+}
+
+impl Args {
+    pub(super) fn without_options(words: &[OsString]) -> Option<Self> {
+        let program = match words {
+            [dashes, program @ ..] if dashes == "--" => program,
+            [first, ..] if first.as_encoded_bytes().starts_with(b"-") => return None,
+            program => program,
+        };
+        (!program.is_empty()).then(|| Self { program: program.to_vec(), ..Self::default() })
+    }
 }
 
 pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {

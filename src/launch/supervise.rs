@@ -57,8 +57,6 @@ struct Step<'a> {
     notified: Notified<'a>,
     tracer: Option<Tracer>,
     samples: u64,
-    /// Whether it has started, and init has not been asked to pause it.
-    can_pause: bool,
     ending: Option<Ending>,
     stop: Option<Stop>,
     over_in_proxy: Option<Breach>,
@@ -97,7 +95,6 @@ impl<'a> Supervisor<'a> {
             notified,
             tracer: None,
             samples: 0,
-            can_pause: false,
             ending: None,
             stop: None,
             over_in_proxy: None,
@@ -161,12 +158,7 @@ impl<'a> Supervisor<'a> {
             (Source::Output(STDERR), self.output.interest(STDERR)),
             (Source::Stdin, self.stdin.interest().filter(|_| feeds_stdin)),
             (Source::Interrupt, self.interrupt.filter(|_| is_running).and_then(readable)),
-            (
-                Source::Pause,
-                self.pauses
-                    .filter(|_| is_running && step.can_pause)
-                    .and_then(|pauses| readable(pauses.wanted())),
-            ),
+            (Source::Pause, self.pauses.filter(|_| is_running).and_then(|pauses| readable(pauses.wanted()))),
         ];
         let (sources, mut watched): (Vec<_>, Vec<_>) =
             candidates.into_iter().filter_map(|(source, interest)| Some((source, interest?))).unzip();
@@ -208,10 +200,7 @@ impl<'a> Supervisor<'a> {
             }
             Source::Stdin => self.stdin.advance().cannot("read stdin")?,
             Source::Interrupt => self.stop(step, Some(Stop::Interrupted))?,
-            Source::Pause => {
-                step.can_pause = false;
-                self.order(Order::Pause);
-            }
+            Source::Pause => self.pause(step)?,
         }
         Ok(None)
     }
@@ -231,18 +220,10 @@ impl<'a> Supervisor<'a> {
                     self.proxy.zip(attached).map(|(proxy, door)| proxy.serve(door.as_fd())).transpose()?;
                 }
                 Message::Unexeced => step.watch.has_execed = true,
-                Message::Paused => {
-                    if let Some(pauses) = self.pauses.filter(|_| step.swept_at.is_none()) {
-                        step.watch.pause(|frozen| pauses.wait_out(frozen));
-                        step.can_pause = true;
-                        self.order(Order::Resume);
-                    }
-                }
                 Message::AwaitingTracer => self.attach_tracer(step)?,
                 Message::Here(handle) => self.handles.set(handle, attached),
                 Message::Started { at, scratch_bytes, scratch_files } => {
-                    step.watch.start(at, (scratch_bytes, scratch_files));
-                    step.can_pause = true;
+                    step.watch.start(at, (scratch_bytes, scratch_files))
                 }
                 Message::Exited { at, ending, is_tidy } => {
                     step.ending = Some(ending);
@@ -263,6 +244,18 @@ impl<'a> Supervisor<'a> {
                 }
             }
         }
+    }
+
+    fn pause(&self, step: &mut Step) -> Result<()> {
+        match self.pauses.filter(|_| step.swept_at.is_none()) {
+            Some(pauses) if step.watch.has_begun().cannot(MEASURE)? => {
+                self.order(Order::Pause);
+                step.watch.pause(|frozen| pauses.wait_out(frozen));
+                self.order(Order::Resume);
+            }
+            _ => std::thread::sleep(Duration::from_micros(100)),
+        }
+        Ok(())
     }
 
     /// Takes what the proxy has to tell, but never so much that a flood of refusals would keep the watch waiting.

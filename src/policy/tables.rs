@@ -1,10 +1,16 @@
 //! Syscall names and numbers.
 
-use std::collections::HashSet;
+use rustc_hash::FxHashMap;
 use std::sync::LazyLock;
 
 /// No architecture that qharden supports numbers a syscall this high.
 pub(crate) const NUMBER_LIMIT: u32 = 512;
+
+static NATIVE_NUMBERS: LazyLock<FxHashMap<&str, u32>> = LazyLock::new(|| {
+    let mut numbers = FxHashMap::with_capacity_and_hasher(NUMBER_LIMIT as usize * 3 / 4, Default::default());
+    numbers.extend(Arch::NATIVE.syscalls().map(|(number, name)| (name, number)));
+    numbers
+});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arch {
@@ -40,7 +46,10 @@ impl Arch {
     }
 
     pub(crate) fn number(self, name: &str) -> Option<u32> {
-        self.syscalls().find(|(_, known)| *known == name).map(|(number, _)| number)
+        match self {
+            Arch::NATIVE => NATIVE_NUMBERS.get(name).copied(),
+            _ => self.syscalls().find(|(_, known)| *known == name).map(|(number, _)| number),
+        }
     }
 
     pub(crate) fn syscalls(self) -> impl Iterator<Item = (u32, &'static str)> {
@@ -55,12 +64,8 @@ pub(crate) fn all_names() -> impl Iterator<Item = &'static str> {
 
 /// The table's own spelling of `name`, if it is a syscall.
 pub(crate) fn known_name(name: &str) -> Option<&'static str> {
-    static NATIVE: LazyLock<HashSet<&str>> = LazyLock::new(|| {
-        let mut names = HashSet::with_capacity(NUMBER_LIMIT as usize * 3 / 4);
-        names.extend(Arch::NATIVE.syscalls().map(|(_, name)| name));
-        names
-    });
-    NATIVE.get(name).copied().or_else(|| all_names().find(|known| known.eq_ignore_ascii_case(name.trim())))
+    let native = NATIVE_NUMBERS.get_key_value(name).map(|(known, _)| *known);
+    native.or_else(|| all_names().find(|known| known.eq_ignore_ascii_case(name.trim())))
 }
 
 #[cfg(test)]

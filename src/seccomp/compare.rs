@@ -6,7 +6,7 @@
 use super::assemble::{Assembler, Label};
 use crate::policy::signatures::Width;
 use crate::policy::syscalls::{Condition, Test};
-use libc::{BPF_JA, BPF_JMP, BPF_LD, BPF_RET};
+use libc::{BPF_JA, BPF_JEQ, BPF_JMP, BPF_K, BPF_RET};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch,
@@ -35,15 +35,18 @@ fn test(asm: &mut Assembler, condition: &Condition, yes: Label, no: Label) -> Em
         // A whole 32-bit argument is still in the accumulator after a miss, so only the first loads it.
         let stays_loaded = is_whole && condition.width == Width::Bits32;
         values.iter().enumerate().rev().try_fold(missing, |next, (position, value)| {
-            comparison(asm, condition, (operator.clone(), *value), stays_loaded && position > 0, found, next)
+            match stays_loaded && position > 0 {
+                true => Ok(asm.branch(BPF_JMP | BPF_JEQ | BPF_K, *value as u32, found, next)),
+                false => comparison(asm, condition, (operator.clone(), *value), found, next),
+            }
         })
     };
     match &condition.test {
         Test::OneOf { mask, values } => any_of(*mask, values, yes, no),
         Test::NoneOf { mask, values } => any_of(*mask, values, no, yes),
         Test::Range { min, max } => {
-            let at_most = comparison(asm, condition, (SeccompCmpOp::Le, *max), false, yes, no)?;
-            comparison(asm, condition, (SeccompCmpOp::Ge, *min), false, at_most, no)
+            let at_most = comparison(asm, condition, (SeccompCmpOp::Le, *max), yes, no)?;
+            comparison(asm, condition, (SeccompCmpOp::Ge, *min), at_most, no)
         }
     }
 }
@@ -52,7 +55,6 @@ fn comparison(
     asm: &mut Assembler,
     Condition { index, width, .. }: &Condition,
     (operator, value): (SeccompCmpOp, u64),
-    is_loaded: bool,
     yes: Label,
     no: Label,
 ) -> Emitted {
@@ -74,7 +76,6 @@ fn comparison(
                 let [taken, skipped] = [instruction.jt, instruction.jf].map(usize::from);
                 asm.branch(code, k, following[taken], following[skipped])
             }
-            BPF_LD if is_loaded => following[0],
             _ => asm.statement(code, k, following[0]),
         };
         following.insert(0, label);

@@ -80,11 +80,25 @@ impl Filter<'_> {
         let unknown = asm.ret(self.action_for(Verdict::Quiet(libc::ENOSYS)));
         let foreign = asm.ret(self.action_for(if guards_abi { Verdict::Kill } else { Verdict::Allow }));
 
+        // Nearly every call is plainly allowed or not mentioned, and looking each up would be much of a cold start.
+        let mut plain = [Some(self.refused(&mut asm, "", None)?); NUMBER_LIMIT as usize + 1];
+        let allow = self.traced.is_none().then(|| asm.ret(SECCOMP_RET_ALLOW));
+        let mentioned = self.policy.rules.iter().map(|(name, rules)| {
+            (*name, allow.filter(|_| matches!(&rules[..], [only] if only.is_plain(Action::Allow))))
+        });
+        let special = self.guards.iter().map(|guard| guard.syscall).chain(LAUNCHER_CALLS).chain(["clone3"]);
+        for (name, target) in mentioned.chain(special.map(|name| (name, None))) {
+            self.arch.number(name).into_iter().for_each(|number| plain[number as usize] = target);
+        }
+
         // Each span runs from its number up to the next span's.
         let mut spans = Vec::new();
-        for number in 0..=NUMBER_LIMIT {
-            let name = self.arch.name(number);
-            spans.push((number, name.map_or(Ok(unknown), |name| self.syscall(&mut asm, name))?));
+        for (number, plain) in (0..).zip(plain) {
+            let target = match self.arch.name(number) {
+                Some(name) => plain.map_or_else(|| self.syscall(&mut asm, name), Ok)?,
+                None => unknown,
+            };
+            spans.extend(spans.last().is_none_or(|(_, last)| *last != target).then_some((number, target)));
         }
         if self.arch == Arch::X86_64 {
             spans.extend([(0x4000_0000, foreign), (0x8000_0000, unknown)]);

@@ -123,6 +123,16 @@ unsafe fn spawn_on<F: Fn() -> i32>(top: *mut Stack, flags: i32, body: &F) -> Res
     Errno::result(unsafe { libc::clone(start::<F>, top.cast(), flags | libc::CLONE_VM, body) })
 }
 
+/// The scheduler tends to queue a new child behind its parent, even with a core idle. It stays free to move back.
+pub(crate) fn move_to_another_core(child: i32) -> Result<()> {
+    use nix::sched::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+    use nix::unistd::Pid;
+    let (child, allowed) = (Pid::from_raw(child), sched_getaffinity(Pid::from_raw(0))?);
+    let mut others = allowed;
+    others.unset(sched_getcpu()?)?;
+    sched_setaffinity(child, &others).and_then(|()| sched_setaffinity(child, &allowed))
+}
+
 pub(crate) fn exit(code: i32) -> ! {
     // SAFETY: ends the process without running anything.
     unsafe { libc::_exit(code) }

@@ -17,6 +17,7 @@ use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
 use crate::task::Language;
 use crate::text::quoted;
+use std::ffi::OsStr;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -83,11 +84,13 @@ impl Warm {
             *current = Arc::new(Template::start(&self.plan, &self.job, interrupt)?);
         }
         // A cold program would import its own file, and not the module that is loaded already.
+        let depth = if plan.policy.env.contains_key(OsStr::new("PYTHONPATH")) { usize::MAX } else { 1 };
         let is_loaded = |name: &Path| {
-            let first = name.iter().find(|part| *part != ".").unwrap_or_default().to_string_lossy();
-            let is_importable =
-                [".py", ".pyc", ".so"].iter().any(|end| first.ends_with(end)) || !first.contains('.');
-            is_importable && current.modules.contains(first.split('.').next().unwrap_or_default())
+            name.iter().filter(|part| *part != ".").take(depth).map(OsStr::to_string_lossy).any(|part| {
+                let is_importable =
+                    [".py", ".pyc", ".so"].iter().any(|end| part.ends_with(end)) || !part.contains('.');
+                is_importable && current.modules.contains(part.split('.').next().unwrap_or_default())
+            })
         };
         Ok((!job.files.keys().any(|name| is_loaded(name))).then(|| Arc::clone(&current)))
     }

@@ -21,7 +21,7 @@ libc = ctypes.PyDLL(None, use_errno=True)
 syscall, setns, fork = libc.syscall, libc.setns, libc.fork
 syscall.restype, syscall.argtypes = ctypes.c_long, [ctypes.c_long] * 7
 
-ESSENTIAL = ("sys", "builtins", "__main__")
+ESSENTIAL = ("sys", "builtins", "__main__", "__mp_main__")
 main_globals: "list[dict[str, object]]" = []
 heirs: "list[Inheritance]" = []
 lasting: "list[object]" = [globals()]
@@ -54,6 +54,9 @@ def load() -> bool:
             __import__(name)
         except BaseException as error:  # noqa: BLE001
             give_up(f"importing {name} raised {error!r}")
+    # A folder that is missing here may be there for a task.
+    for path in [path for path, finder in sys.path_importer_cache.items() if finder is None]:
+        del sys.path_importer_cache[path]
     sys.stdout.flush()
     sys.stderr.flush()
     return __name__ in sys.modules
@@ -85,6 +88,14 @@ def receive(channel: "_socket.socket", most: int) -> "tuple[bytes, list[int]]":
     return message, memoryview(attached[0][2]).cast("i").tolist() if attached else []
 
 
+def thaw_main() -> None:
+    """The globals of main.py must stay within the collector's reach."""
+    old, new = sys.modules["__main__"], type(sys)("__main__")
+    vars(new).update(vars(old))
+    sys.modules.update({name: new for name, module in sys.modules.items() if module is old})
+    main_globals.append(vars(new))
+
+
 def await_task() -> int:
     """Returns only in a fork, which is in a task's PID namespace, with the socket to that task's init."""
     channel = _socket.socket(fileno=0)
@@ -92,12 +103,7 @@ def await_task() -> int:
     gc.collect()
     # The collector would write to every object, and so have each fork copy every page.
     gc.freeze()
-    # The globals of main.py must stay within its reach.
-    main = type(sys)("__main__")
-    vars(main).update(vars(sys.modules["__main__"]))
-    sys.modules["__main__"] = main
-    main_globals.append(vars(main))
-    del main
+    thaw_main()
     while True:
         message, descriptors = receive(channel, 1)
         if not message:
@@ -142,6 +148,8 @@ def renew(args: bytes) -> None:
     new.mode = "r"
     sys.stdin = sys.__stdin__ = new
     sys.argv += map(os.fsdecode, args.split(b"\0")[:-1])
+    if "threading" in sys.modules:
+        sys.modules["threading"].main_thread()._native_id = os.getpid()
     # The random module reseeds itself.
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
@@ -211,15 +219,23 @@ class Inheritance:
         self.holder.inheritance = self
 
     def __del__(self) -> None:
+        collect, stream = gc.collect, io.IOBase.__base__
         if self.witness() is not None:
             modules = [_weakref.ref(module) for module in self.modules.values() if type(module) is type(sys)]
             self.modules.clear()
             gc.unfreeze()
-            gc.collect()
-            while modules and self.witness() is not None:
-                getattr(modules.pop()(), "__dict__", {}).clear()
-                gc.collect()
-        elif self.has_succeeded:
+            collect()
+            for module in reversed(modules if self.witness() else []):
+                getattr(module(), "__dict__", {}).clear()
+            collect()
+            return
+        # These are the task's objects that something of the template's still holds.
+        for left in reversed([left for left in gc.get_objects() if issubclass(type(left), stream)]):
+            try:
+                left.close()
+            except Exception:  # noqa: BLE001, S110
+                pass
+        if self.has_succeeded:
             self.leave(0)
 
 

@@ -72,13 +72,16 @@ impl Paced {
     }
 }
 
-/// What all in a scratch folder costs against `disk`.
+/// What all in a scratch folder costs against `disk`: without end, if a part cannot be seen.
 pub(in crate::launch) fn held_by(folder: BorrowedFd, plan: &Plan) -> Result<u64> {
     match plan.root {
         Some(_) => {
             scratch::usage(folder).map(|(bytes, files)| bytes.max(files.saturating_sub(1) * SMALLEST_FILE))
         }
-        None => Ok(Walk::new([folder], u64::MAX).finish().bytes.saturating_sub(SMALLEST_FILE)),
+        None => Ok(match Walk::new([folder], u64::MAX).finish() {
+            Tally { unseen: 0, bytes, .. } => bytes.saturating_sub(SMALLEST_FILE),
+            _ => u64::MAX,
+        }),
     }
 }
 
@@ -165,7 +168,8 @@ impl Disk {
         let is_last = descriptors.is_none();
         let mut oversize = BTreeSet::new();
         let (private, may_be_oversize) = self.private_growth(handles)?;
-        if may_be_oversize || is_last {
+        let has_files = |root: &BorrowedFd| !scratch::usage(*root).is_ok_and(|(_, files)| files <= 1);
+        if may_be_oversize || (is_last && self.private_roots(handles).iter().any(has_files)) {
             let (roots, file_size) = (self.private_roots(handles), self.file_size);
             let tally = self.private_walk.step(is_last, || Walk::new(roots, file_size));
             oversize.extend(tally.into_iter().flat_map(|tally| tally.oversize));

@@ -2,6 +2,7 @@
 
 use super::proc;
 use super::tree::{Process, Tree};
+use crate::policy::tables::Arch;
 use crate::sys::{self, ptrace};
 use nix::Result;
 use nix::errno::Errno;
@@ -24,33 +25,38 @@ pub(super) fn during(init: i32, wait: impl FnOnce(Result<()>) -> bool + Send) ->
     })
 }
 
-/// A thread can be in the middle of starting another, so only a scan after all have come to rest is complete.
+/// A thread can be in the middle of starting another, and a process can hand over to a child and exit. So the run is
+/// frozen only once two scans in a row have met the same threads, all at rest.
 fn freeze(tree: &mut Tree) -> Result<()> {
-    let (began, mut held, mut were_at_rest) = (sys::now(), HashSet::new(), false);
+    let (began, mut held, mut at_rest) = (sys::now(), HashSet::new(), None);
     loop {
         tree.scan()?;
-        let (before, mut trouble) = (held.len(), None);
+        let (mut met, mut trouble) = (Vec::new(), tree.has_missed_one.then_some(Errno::ETIMEDOUT));
         for process in &tree.processes {
             for thread in &process.thread_ids {
                 let is_held = held.contains(thread) || ptrace::hold(*thread).is_ok();
                 held.extend(is_held.then_some(*thread));
+                met.push(*thread);
                 match state(process, *thread)? {
-                    None | Some('Z' | 'X') => {}
+                    Some('Z') => {}
                     // The last pause's tracer may still be on its way out.
-                    _ if !is_held => trouble = Some(Errno::EPERM),
+                    Some(_) if !is_held => trouble = Some(Errno::EPERM),
                     Some('t') => {}
-                    Some('D') if awaits_vfork(tree, process, *thread)? => {}
+                    Some('D') if starts_nothing(tree, process, *thread)? => {}
                     _ => trouble = trouble.or(Some(Errno::ETIMEDOUT)),
                 }
             }
         }
+        let waited = sys::now() - began;
         match trouble {
-            None if were_at_rest && held.len() == before => return Ok(()),
-            Some(errno) if sys::now() - began > PATIENCE_NS => return Err(errno),
+            None if at_rest.as_ref() == Some(&met) => return Ok(()),
+            // Such a thread runs on, and nothing watches it meanwhile.
+            Some(Errno::EPERM) if waited > PATIENCE_NS / 20 => return Err(Errno::EPERM),
+            _ if waited > PATIENCE_NS => return Err(Errno::ETIMEDOUT),
             Some(_) => std::thread::sleep(Duration::from_micros(20)),
             None => {}
         }
-        were_at_rest = trouble.is_none();
+        at_rest = trouble.is_none().then_some(met);
     }
 }
 
@@ -59,8 +65,15 @@ fn state(process: &Process, thread: i32) -> Result<Option<char>> {
     Ok(stat.and_then(|stat| stat.rsplit_once(") ")?.1.chars().next()))
 }
 
-/// Such a thread cannot stop before its child has execed, and the child is held.
-fn awaits_vfork(tree: &Tree, process: &Process, thread: i32) -> Result<bool> {
+/// A thread that waits in the kernel stops only afterwards, which may be never: its vfork's child is held, or its call
+/// waits for the supervisor.
+fn starts_nothing(tree: &Tree, process: &Process, thread: i32) -> Result<bool> {
+    let call =
+        proc::read(&process.folder, &format!("task/{thread}/syscall")).ok().flatten().unwrap_or_default();
+    let name = call.split(' ').next().and_then(|number| Arch::NATIVE.name(number.parse().ok()?));
+    if name.is_some_and(|name| !name.contains("clone") && !name.contains("fork")) {
+        return Ok(true);
+    }
     let children = proc::read(&process.folder, &format!("task/{thread}/children"))?.unwrap_or_default();
     let is_borrower = |child: &Process| {
         children.split_whitespace().any(|pid| pid.parse() == Ok(child.pid))

@@ -36,7 +36,8 @@ use tree::Tree;
 
 const MILLISECOND: u64 = 1_000_000;
 const SHORTEST_REST: u64 = MILLISECOND;
-const LONGEST_REST: u64 = 20 * MILLISECOND;
+const USUAL_REST: u64 = 20 * MILLISECOND;
+const LONGEST_REST: u64 = 50 * MILLISECOND;
 
 /// How many bytes of memory a run could take in a nanosecond: about three for each core.
 fn fastest_growth() -> u64 {
@@ -109,6 +110,7 @@ pub(super) struct Watch {
     faults_before: u64,
     started: Option<u64>,
     ended: Option<u64>,
+    last_pause: std::ops::Range<u64>,
     /// Before its exec, the payload is a copy of the caller, and that memory is not the program's.
     pub(super) has_execed: bool,
     /// The last count, plus the threads that have been let through since.
@@ -142,6 +144,7 @@ impl Watch {
             faults_before: 0,
             started: None,
             ended: None,
+            last_pause: 0..0,
             has_execed: false,
             tasks: 1,
             cpu_ns: 0,
@@ -152,8 +155,17 @@ impl Watch {
 
     pub(super) fn start(&mut self, at: u64, scratch_before: (u64, u64)) {
         self.started = Some(at);
-        self.next_sample = at + self.rest(false).min(LONGEST_REST / 2);
+        self.next_sample = at + self.rest(false).min(USUAL_REST / 2);
         self.disk.scratch_before = scratch_before;
+    }
+
+    /// Whether the program itself is there, and not a copy of init that is about to become it.
+    pub(super) fn has_begun(&mut self) -> Result<bool> {
+        if !self.has_execed {
+            self.tree.scan()?;
+            self.has_execed = self.tree.processes.iter().any(|process| process.has_execed);
+        }
+        Ok(self.has_execed && self.started.is_some())
     }
 
     /// Stops every process, and the clock, while `wait` runs. That is told whether they did stop, and returns whether
@@ -168,10 +180,12 @@ impl Watch {
         })
         .unwrap_or_else(|errno| _ = wait(Err(errno)));
         self.started = self.started.map(|started| started + frozen_ns);
+        self.last_pause = sys::now() - frozen_ns..sys::now();
     }
 
     pub(super) fn end(&mut self, at: u64) {
-        self.ended.get_or_insert(at);
+        // A program that had ended by then has had none of that pause.
+        self.ended.get_or_insert(at + self.last_pause.end.saturating_sub(at.max(self.last_pause.start)));
         self.next_sample = u64::MAX;
     }
 
@@ -270,7 +284,10 @@ impl Watch {
         let until_memory = (ceiling + ceiling / 10).saturating_sub(self.memory.at_most) / fastest_growth();
         let is_alert = is_multiplying || self.disk.is_growing || self.disk.is_walking();
         let until_disk = (self.disk.room() / 3).max(5 * SHORTEST_REST);
-        let at_ease = until_memory.min(until_disk).clamp(SHORTEST_REST / 2, LONGEST_REST);
+        let until_cpu = (self.limits[Limit::CpuTime] * MILLISECOND).saturating_sub(self.cpu_ns) / *CORES;
+        // A short program is looked at a few times. A long one needs no more than its ceilings call for.
+        let longest = (self.wall_ns() / 8).min(until_cpu).clamp(USUAL_REST, LONGEST_REST);
+        let at_ease = until_memory.min(until_disk).clamp(SHORTEST_REST / 2, longest);
         let rest = if is_alert { SHORTEST_REST } else { at_ease };
         rest.min((self.limits[Limit::WallTime] * MILLISECOND + 1).saturating_sub(self.wall_ns()))
     }

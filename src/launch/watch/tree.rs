@@ -49,6 +49,8 @@ pub(super) struct Tree {
     by_kernel: Counters,
     /// Page faults so far. Each brings in at most one page of memory.
     pub(super) faults: u64,
+    /// Whether a process came and went during the last scan, and so may have left a child unseen.
+    pub(super) has_missed_one: bool,
 }
 
 impl Process {
@@ -126,6 +128,7 @@ impl Tree {
             by_sight,
             by_kernel,
             faults: 0,
+            has_missed_one: false,
         })
     }
 
@@ -142,6 +145,7 @@ impl Tree {
                 None => self.departed += process.own,
             }
         }
+        self.has_missed_one = false;
         while let Some(pid) = found.pop() {
             if !alive.contains(&pid)
                 && let Some(mut process) = unless_gone(Process::open(pid))?
@@ -153,6 +157,7 @@ impl Tree {
                 alive.insert(pid);
                 self.processes.push(process);
             }
+            self.has_missed_one |= !alive.contains(&pid);
         }
         self.add_up();
         Ok(())

@@ -1,6 +1,6 @@
 //! A workspace's folder, as its owner uses it. A command may be changing it at any moment.
 
-use crate::error::{Error, ErrorKind, Result, describe};
+use crate::error::{Context, Error, ErrorKind, Result, describe};
 use crate::launch::watch::held_by;
 use crate::plan::Plan;
 use crate::policy::limits::Limit;
@@ -57,8 +57,33 @@ impl Folder<'_> {
         Ok((self.open(folder, OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())?, last))
     }
 
+    /// A private folder has its own size. On the host, each command could add what it writes before it is stopped.
+    pub(super) fn require_bounds(&self) -> Result<()> {
+        let cause = match self
+            .plan
+            .root
+            .is_none()
+            .then(|| held_by(self.top, self.plan))
+            .transpose()
+            .cannot("measure the workspace")?
+        {
+            Some(u64::MAX) => {
+                "has a folder that is closed, or more than 64 deep, so limits.disk cannot be kept".to_owned()
+            }
+            Some(held) if held > self.plan.run.backstops.scratch_bytes => {
+                format!(
+                    "holds {}, far past limits.disk; remove files first",
+                    Limit::Disk.unit().rounded(held)
+                )
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::input(format!("the workspace {cause}")))
+    }
+
     /// Refuses what would take the workspace past a ceiling.
     pub(super) fn require_room(&self, name: &Path, length: u64) -> Result<()> {
+        self.require_bounds()?;
         let held = self.acting("put", name, || {
             let replaced = self
                 .parent(name)
@@ -66,7 +91,7 @@ impl Folder<'_> {
             Ok(held_by(self.top, self.plan)?
                 .saturating_sub(replaced.map_or(0, |old| old.st_blocks as u64 * 512)))
         })?;
-        for (limit, wanted) in [(Limit::FileSize, length), (Limit::Disk, held + length)] {
+        for (limit, wanted) in [(Limit::FileSize, length), (Limit::Disk, held.saturating_add(length))] {
             let ceiling = self.plan.run.limits[limit];
             if wanted > ceiling {
                 let (key, [wanted, ceiling]) =

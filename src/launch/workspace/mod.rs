@@ -10,16 +10,15 @@ use super::watch::Handles;
 use super::{Outcome, Sandbox, Way, spawn};
 use crate::child::{self, Lifetime, scratch};
 use crate::error::{Context, Result};
-use crate::job::Job;
+use crate::job::{Job, Program};
 use crate::plan::{Plan, c_string};
 use crate::policy::limits::Limit;
 use crate::sys::identity::with_file_ids;
 use crate::sys::process::{Child, Ids, pidfd_open};
 use folder::Folder;
 use std::cell::Cell;
-use std::ffi::{CString, OsStr};
+use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -116,9 +115,14 @@ impl Workspace {
     /// Runs a job in the folder. Its script and its files replace any of the same name, and stay.
     pub fn run(&self, job: &Job) -> Result<Outcome> {
         let _running = self.pauses.begin()?;
-        for (name, content) in job.placed()? {
-            let name = Path::new(OsStr::from_bytes(name.to_bytes()));
-            content.map(|content| self.with_folder(|folder| folder.put(name, content))).transpose()?;
+        job.placed()?;
+        job.files.iter().try_for_each(|(name, content)| self.put(name, content))?;
+        // A script that makes room must itself find some.
+        if let Program::Script { name, content } = &job.program {
+            self.with_folder(|folder| folder.put(name.as_ref(), content))?;
+        }
+        if !matches!(job.program, Program::Probe(_)) {
+            self.with_folder(|folder| folder.require_bounds())?;
         }
         let mut stdin = Stdin::new(&job.input, false).cannot("prepare the program's stdin")?;
         let (folder, mount) =
