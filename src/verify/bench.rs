@@ -158,7 +158,9 @@ impl<'a> Bench<'a> {
         }
         let outcome = sandbox.run_until(&job, Some(self.interrupt))?;
         let was_warm = outcome.report.enforced.as_ref().is_some_and(|enforced| enforced.warm);
-        if self.warm.is_some() && !was_warm && sandbox.plan().lifted.layers.is_empty() {
+        let plan = sandbox.plan();
+        let is_control = !plan.lifted.layers.is_empty() || plan.policy.env != self.policy.env;
+        if self.warm.is_some() && !was_warm && !is_control {
             return Err(Error::host("under this profile it starts cold"));
         }
         Ok(outcome)

@@ -27,11 +27,11 @@ crate::cases![
     hostile_text_stays_text,
 ];
 
-fn file_of(f: &Fixture, tasks: &[Value]) -> String {
+pub fn file_of(f: &Fixture, tasks: &[Value]) -> String {
     f.file("tasks.jsonl", tasks.iter().map(|task| format!("{task}\n")).collect::<String>())
 }
 
-fn batch(f: &Fixture, args: &[&str]) -> Ran {
+pub fn batch(f: &Fixture, args: &[&str]) -> Ran {
     f.finish(f.qharden(&["batch"]).args(args))
 }
 
@@ -46,7 +46,7 @@ pub fn by_id(lines: &str) -> BTreeMap<String, Value> {
 
 /// Each task's `meta` is the status, or the limit, that it must get.
 #[track_caller]
-fn all_as_expected(f: &Fixture, options: &[&str], mut tasks: Vec<Value>) -> Ran {
+pub fn all_as_expected(f: &Fixture, options: &[&str], mut tasks: Vec<Value>) -> Ran {
     tasks.iter_mut().enumerate().for_each(|(id, task)| task["id"] = id.into());
     let ran = batch(f, &[options, &[&file_of(f, &tasks)]].concat());
     let results = by_id(&ran.stdout);
@@ -59,6 +59,10 @@ fn all_as_expected(f: &Fixture, options: &[&str], mut tasks: Vec<Value>) -> Ran 
 }
 
 fn wrong_and_hostile_tasks_get_their_status_and_leave_their_neighbours_alone(f: &Fixture) {
+    run_wrong_and_hostile_tasks(f, &[]);
+}
+
+pub fn run_wrong_and_hostile_tasks(f: &Fixture, options: &[&str]) -> Ran {
     let marker = f.path("daemon");
     let daemon = format!(
         "import subprocess; subprocess.Popen(['sh', '-c', 'sleep 60; :', '{marker}'], start_new_session=True)\nf = lambda: 1"
@@ -82,11 +86,12 @@ fn wrong_and_hostile_tasks_get_their_status_and_leave_their_neighbours_alone(f: 
         tasks.map(|(code, status)| json!({ "code": code, "test": "assert f() == 1", "meta": status }));
     let ran = all_as_expected(
         f,
-        &["--cpu-time", "1s", "--memory", "128MiB", "--wall-time", "1m", "-j", "4"],
+        &[options, &["--cpu-time", "1s", "--memory", "128MiB", "--wall-time", "1m", "-j", "4"]].concat(),
         tasks.collect(),
     );
     assert_eq!((ran.code, processes_marked(&marker)), (Some(0), vec![]));
     assert!(by_id(&ran.stdout).values().all(|result| result["status"] != "ok" || result["stderr"] == ""));
+    ran
 }
 
 fn a_test_must_run_to_its_end_in_every_language(f: &Fixture) {

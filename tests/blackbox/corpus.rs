@@ -13,6 +13,9 @@ crate::cases![
     cpython_test_suite: "$QHARDEN_TEST_DATA" "/usr/lib/python3.11/test/test_re.py",
 ];
 
+/// The ceilings for CPython's own tests.
+pub const RAISED: &str = "--wall-time 5m --cpu-time 5m --memory 4GiB --processes 256 --open-files 1024 --file-size 16GiB --disk 1GiB";
+
 pub fn read(name: &str) -> String {
     let folder = std::env::var("QHARDEN_TEST_DATA").unwrap();
     std::fs::read_to_string(format!("{folder}/corpus/{name}")).unwrap()
@@ -55,7 +58,6 @@ fn runtime_features(f: &Fixture) {
 }
 
 fn cpython_test_suite(f: &Fixture) {
-    let raised = "--wall-time 5m --cpu-time 5m --memory 4GiB --processes 256 --open-files 1024 --file-size 16GiB --disk 1GiB";
     let executable_scratch = f.profile("filesystem.execute_scratch = true");
     let failure = |module: &str| {
         let (profile, left_out) = match module {
@@ -65,7 +67,7 @@ fn cpython_test_suite(f: &Fixture) {
             "test_resource" => ("python", "-i test_fsize_ismax -i test_setrusage_refcount"),
             _ => ("python", ""),
         };
-        let line = format!("-p {profile} {raised} -- /usr/bin/python3 -I -m test {left_out} {module}");
+        let line = format!("-p {profile} {RAISED} -- /usr/bin/python3 -I -m test {left_out} {module}");
         let ran = f.run(&line.split_whitespace().collect::<Vec<_>>());
         (ran.code != Some(0)).then(|| format!("{module}: {}{}", ran.stdout, ran.stderr))
     };

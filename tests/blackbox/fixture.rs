@@ -280,3 +280,11 @@ pub fn processes_marked(marker: &str) -> Vec<i32> {
     };
     procfs::process::all_processes().unwrap().flatten().filter(is_marked).map(|process| process.pid).collect()
 }
+
+pub fn descendants(pid: i32) -> Vec<procfs::process::Process> {
+    let tasks = procfs::process::Process::new(pid).and_then(|process| process.tasks()).into_iter().flatten();
+    let children = tasks.flatten().flat_map(|task| task.children().unwrap_or_default());
+    let with_its_own =
+        |child: u32| procfs::process::Process::new(child as i32).into_iter().chain(descendants(child as i32));
+    children.flat_map(with_its_own).collect()
+}

@@ -2,39 +2,17 @@
 
 use crate::fixture::Fixture;
 use qharden::{Job, Limit, Policy, Sandbox, Status};
-use std::time::Duration;
 
-crate::cases![five_thousand_launches_from_eight_threads];
+crate::cases![five_thousand_launches_from_eight_threads: "own process"];
 
-const ROLE: &str = "QHARDEN_TEST_HOST_PROGRAM";
-
-/// In a process of its own, where no other test opens descriptors or starts children.
-fn five_thousand_launches_from_eight_threads(f: &Fixture) {
-    let program = f.install(&std::env::current_exe().unwrap(), "host-program");
-    f.finish(f.command(program).env(ROLE, "1")).prints("5000 launches\n");
-}
-
-pub fn act_as_host_program() -> bool {
-    let is_chosen = std::env::var_os(ROLE).is_some();
-    if is_chosen {
-        launch_many();
-    }
-    is_chosen
-}
-
-fn descriptors_and_children() -> (usize, Vec<u32>) {
+pub fn descriptors_and_children() -> (usize, Vec<u32>) {
     let myself = procfs::process::Process::myself().unwrap();
     let children =
         myself.tasks().unwrap().flatten().flat_map(|task| task.children().unwrap_or_default()).collect();
     (myself.fd_count().unwrap(), children)
 }
 
-fn launch_many() {
-    std::thread::spawn(|| {
-        std::thread::sleep(Duration::from_secs(600));
-        eprintln!("the launches hang");
-        std::process::exit(1);
-    });
+fn five_thousand_launches_from_eight_threads(_: &Fixture) {
     let mut policy = Policy::load("default").unwrap();
     let sandbox = Sandbox::new(policy.set_limit(Limit::Output, "100").unwrap()).unwrap();
     let launch = |number: usize| match number % 50 {
@@ -60,6 +38,5 @@ fn launch_many() {
             (0..8).map(|first| scope.spawn(move || (first..5000).step_by(8).map(launch).count())).collect();
         workers.into_iter().map(|worker| worker.join().unwrap()).sum()
     });
-    assert_eq!(descriptors_and_children(), before);
-    println!("{launched} launches");
+    assert_eq!((launched, descriptors_and_children()), (5000, before));
 }

@@ -26,12 +26,18 @@ mod review;
 mod streams;
 mod syscalls;
 mod verify;
+mod warm;
+mod workspaces;
 mod world;
 
 use fixture::{Fixture, User};
 use libtest_mimic::{Arguments, Trial};
 
+/// Names the one case that this process is to run, as the user that it is.
+const HOSTED: &str = "QHARDEN_TEST_HOSTED";
+
 /// A test, and what it needs of the host: a program or file by its path, `$VARIABLE`, or a `debug build`.
+/// One that calls the library needs its `own process`, which is the user's, and where no other test starts children.
 pub(crate) struct Case {
     name: &'static str,
     needs: &'static [&'static str],
@@ -54,14 +60,18 @@ fn is_met(need: &str) -> bool {
     match need.strip_prefix('$') {
         Some(variable) => std::env::var_os(variable).is_some(),
         None if need == "debug build" => cfg!(debug_assertions),
+        None if need == "own process" => true,
         None => std::path::Path::new(need).exists(),
     }
 }
 
+fn in_own_process(case: &Case, f: &Fixture) {
+    let mut command = f.command("timeout");
+    command.args(["-sKILL", "600"]).arg(f.install(&std::env::current_exe().unwrap(), "host-program"));
+    f.finish(command.env(HOSTED, case.name).env("QHARDEN_TEST_BINARY", &f.binary)).prints("passed\n");
+}
+
 fn main() -> std::process::ExitCode {
-    if library::act_as_host_program() {
-        return std::process::ExitCode::SUCCESS;
-    }
     let modules = [
         batch::CASES,
         ceilings::CASES,
@@ -86,7 +96,16 @@ fn main() -> std::process::ExitCode {
         streams::CASES,
         syscalls::CASES,
         verify::CASES,
+        warm::CASES,
+        workspaces::CASES,
     ];
+    if let Ok(name) = std::env::var(HOSTED) {
+        let user = if User::Root.is_available() { User::Root } else { User::Ordinary };
+        let case = modules.into_iter().flatten().find(|case| case.name == name).unwrap();
+        (case.body)(&Fixture::new(user, false));
+        println!("passed");
+        return std::process::ExitCode::SUCCESS;
+    }
     let mut trials = Vec::new();
     for case in modules.into_iter().flatten() {
         for user in [User::Root, User::Ordinary] {
@@ -94,7 +113,12 @@ fn main() -> std::process::ExitCode {
             let can_run =
                 user.is_available() && case.needs.iter().chain(&[fixture::PYTHON]).all(|need| is_met(need));
             let run = move || {
-                (case.body)(&Fixture::new(user, case.needs.contains(&"debug build")));
+                let f = &Fixture::new(user, case.needs.contains(&"debug build"));
+                if case.needs.contains(&"own process") {
+                    in_own_process(case, f)
+                } else {
+                    (case.body)(f)
+                }
                 Ok(())
             };
             trials.push(Trial::test(name, run).with_ignored_flag(!can_run));

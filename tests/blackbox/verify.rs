@@ -37,7 +37,7 @@ pub struct Verified {
     probes: BTreeMap<String, Value>,
 }
 
-fn verify_mutated(f: &Fixture, removed: &str, args: &[&str]) -> Verified {
+pub fn verify_mutated(f: &Fixture, removed: &str, args: &[&str]) -> Verified {
     let ran = f.finish(f.qharden(&["verify", "--format", "json"]).args(args).env("QHARDEN_MUTATE", removed));
     let document: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:#?}"));
     let listed = document["results"][0]["probes"].as_array().unwrap();
@@ -78,12 +78,16 @@ impl Verified {
     }
 }
 
-fn python_verifies_with_the_shipped_snippets(f: &Fixture) {
+pub fn shipped_snippets(f: &Fixture) -> &'static str {
     for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/snippets/python")).unwrap().flatten()
     {
         f.file(&format!("snippets/{}", entry.file_name().display()), std::fs::read(entry.path()).unwrap());
     }
-    let verified = verify(f, &["-p", "python", "--snippets", "snippets"]);
+    "snippets"
+}
+
+fn python_verifies_with_the_shipped_snippets(f: &Fixture) {
+    let verified = verify(f, &["-p", "python", "--snippets", shipped_snippets(f)]);
     assert!(verified.exits(0).with("held").len() >= 200);
     assert_eq!(verified.with("held").iter().filter(|id| id.starts_with("snippet.")).count(), 9);
     for id in

@@ -17,7 +17,8 @@ use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
 use crate::task::Language;
 use crate::text::quoted;
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -39,6 +40,8 @@ pub(crate) enum Purpose {
 pub(crate) struct Warm {
     plan: Plan,
     job: Job,
+    /// The environment of every fork.
+    env: BTreeMap<OsString, OsString>,
     current: Mutex<Arc<Template>>,
 }
 
@@ -66,7 +69,7 @@ impl Warm {
             job = job.file(hook.join("qharden_probe.py"), include_str!("qharden_probe.py"));
         }
         let current = Mutex::new(Arc::new(Template::start(&plan, &job, Some(interrupt))?));
-        Ok(Arc::new(Self { plan, job, current }))
+        Ok(Arc::new(Self { plan, job, env: policy.env.clone(), current }))
     }
 
     /// A live template for this job, or `None` if only a cold start would run it as it should be.
@@ -76,7 +79,7 @@ impl Warm {
         job: &Job,
         interrupt: Option<BorrowedFd>,
     ) -> Result<Option<Arc<Template>>> {
-        if !fits(plan, job) {
+        if !fits(plan, job) || plan.policy.env != self.env {
             return Ok(None);
         }
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
