@@ -27,8 +27,9 @@ def children():
     return "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
 
 
-def test_the_readmes_examples_run(tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/workspaces.md"])
+def test_the_examples_run(tmp_path, page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
         subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)

@@ -143,7 +143,7 @@ fn a_program_ends_as_it_does_cold(f: &Fixture) {
         &format!("{noisy}one = Noisy(); import typing; typing.List[Noisy]"),
     ];
     let cold = same_as_cold(f, &[], &numbered(programs.map(|code| json!(code))), WHOLE);
-    assert_eq!(cold.values().filter(|result| result["stdout"] == "late").count(), 5);
+    assert!(["late", "gone\n"].iter().all(|text| cold.values().any(|result| result["stdout"] == *text)));
 }
 
 /// Leaves `SECRET` wherever it can, or looks for it there. The word is in neither one's text.

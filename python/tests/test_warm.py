@@ -1,0 +1,76 @@
+import asyncio
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from test_sandbox import children
+
+from qharden import QhardenError, Sandbox
+
+LOADED = "import sys; print('fractions' in sys.modules)"
+
+
+def test_every_call_starts_warm_and_closing_leaves_no_process():
+    with Sandbox(warm=True, preload=["fractions"]) as sandbox:
+        results = [sandbox.run(LOADED), asyncio.run(sandbox.run_async(LOADED)), *sandbox.map([LOADED])]
+        assert [(result.stdout, result.report["enforced"]["warm"]) for result in results] == [
+            ("True\n", True)
+        ] * 3
+        assert len(children()) == 1
+        assert sandbox.run("while 1: pass", limits={"cpu_time": 0.2}).limit.name == "cpu_time"
+    assert children() == []
+    assert pickle.loads(pickle.dumps(sandbox)).run(LOADED).stdout == "True\n"
+    gc.collect()
+    assert children() == []
+
+
+def test_a_bad_call_raises_and_the_next_one_works():
+    with Sandbox(warm=True) as sandbox:
+        with pytest.raises(QhardenError, match="^[^0-9]*scratch folder"):
+            sandbox.run("", files={"../x": ""})
+        assert sandbox.run("pass").ok
+    with pytest.raises(QhardenError, match="No module named 'absent'"):
+        Sandbox(warm=True, preload="absent").run("pass")
+    with pytest.raises(QhardenError, match="needs warm"):
+        Sandbox(preload="json")
+
+
+def test_a_killed_service_is_replaced():
+    with Sandbox(warm=True) as sandbox:
+        sandbox.run("pass")
+        [service] = map(int, children())
+        os.kill(service, signal.SIGKILL)
+        os.waitid(os.P_PID, service, os.WEXITED | os.WNOWAIT)
+        assert sandbox.run("pass").ok
+
+
+def test_cancelling_ends_the_program():
+    async def main(sandbox):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(sandbox.run_async("import time; time.sleep(600)"), 0.5)
+        assert children() == []
+        assert (await sandbox.run_async("print(1)")).stdout == "1\n"
+
+    with Sandbox(warm=True, wall_time=600) as sandbox:
+        asyncio.run(main(sandbox))
+
+
+SHARED = Sandbox(warm=True)
+
+
+def echo(number):
+    return int(SHARED.run(f"print({number})").stdout)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_threads_and_forks_get_their_own_answers():
+    with SHARED, ThreadPoolExecutor(3) as threads:
+        assert echo(0) == 0
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            echoed = threads.map(echo, range(30))
+            assert pool.map(echo, range(10)) == list(range(10))
+            assert list(echoed) == list(range(30))
