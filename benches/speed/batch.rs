@@ -44,7 +44,7 @@ fn contest(title: &str, programs: &[String], preload: &str) {
     ];
     contestants.extend(peers(folder).into_iter().map(|(name, before)| (name, each(before))));
     let title = &format!("{title}, {} of them", programs.len());
-    Contest { title, unit: "ms", rounds: 7, against: &["no sandbox"] }.run(&contestants, |words| {
+    Contest { title, unit: "ms", rounds: 15, against: &["no sandbox"] }.run(&contestants, |words| {
         let time = milliseconds(words);
         let results = fs::read_to_string(format!("{folder}/results")).unwrap_or_default();
         assert!(results.lines().all(|line| line.contains("\"status\":\"ok\"")), "{words:?} has failures");

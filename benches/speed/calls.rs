@@ -25,7 +25,8 @@ pub fn measure() {
             (*name, [before.clone(), myself(&format!("as-caller {kind}"))].concat())
         };
         let contestants = Vec::from_iter(runners.iter().map(with_workload));
-        Contest { title, unit: "ns", rounds: 61, against: &["no sandbox", FLOOR] }.run(&contestants, printed);
+        Contest { title, unit: "ns", rounds: 401, against: &["no sandbox", FLOOR] }
+            .run(&contestants, printed);
     }
 }
 
@@ -33,7 +34,7 @@ pub fn measure() {
 pub fn call(kind: &str) {
     let mut sink = File::options().write(true).open("/dev/null").unwrap();
     let (rounds, start) =
-        (if kind == "allowed" || kind == "checked" { 200_000 } else { 10_000 }, Instant::now());
+        (if kind == "allowed" || kind == "checked" { 30_000 } else { 3000 }, Instant::now());
     for _ in 0..rounds {
         match kind {
             "allowed" => _ = nix::unistd::getppid(),
@@ -52,10 +53,12 @@ pub fn call(kind: &str) {
     println!("{}", start.elapsed().as_nanos() as f64 / f64::from(rounds));
 }
 
-/// Runs a command under the least that seccomp and Landlock can cost.
+/// Runs a command under the least that seccomp can cost, and Landlock with the same rights. Those matter: an open
+/// looks at every folder up to the root for a rule that allows truncating.
 pub fn floor(words: &[&str]) {
     let all = AccessFs::from_all(ABI::V5);
-    let rules = path_beneath_rules(["/usr", "/etc", "/dev/null", words[0]], all);
+    let readable = path_beneath_rules(["/usr", "/etc", words[0]], AccessFs::from_read(ABI::V5));
+    let rules = readable.chain(path_beneath_rules(["/dev/null"], all));
     Ruleset::default()
         .handle_access(all)
         .unwrap()

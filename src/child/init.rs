@@ -17,12 +17,13 @@ use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use nix::sys::time::TimeValLike;
+use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
     let setup = prepared.setup;
-    let result = set_up(prepared, trees).and_then(|(children, scratch)| {
-        let result = run_steps(prepared, &children, &scratch);
+    let result = set_up(prepared, trees).and_then(|ready| {
+        let result = run_steps(prepared, &ready);
         sweep::end_all_processes(setup.plan);
         result
     });
@@ -37,27 +38,34 @@ pub(super) fn main(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> i32 {
     }
 }
 
-fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<(OwnedFd, Scratch), Failure> {
+struct Ready {
+    /// Readable when a child has ended.
+    children: OwnedFd,
+    scratch: Scratch,
+    fork: Cell<Option<warm::Request>>,
+}
+
+fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<Ready, Failure> {
     let (setup, plan) = (prepared.setup, prepared.setup.plan);
     if plan.lifted.keeps(Layer::Descriptors) {
         sys::fd::close_all_but(&prepared.kept).during(Stage::Descriptors)?;
     }
-    let (children, scratch) = network::enter_after(plan, || {
+    let ready = network::enter_after(plan, || {
+        let fork = setup.warm.as_ref().map(warm::Request::send).transpose().during(Stage::Template)?.into();
         let children = become_init(plan)?;
         // Grants are opened while init is still the caller, who can enter a 0700 home.
         root::open_grants(plan, trees)?;
         expect(setup, Order::Proceed)?;
         change_user(setup).during(Stage::Identity)?;
-        Ok((children, root::enter(setup, trees)?))
+        Ok(Ready { children, scratch: root::enter(setup, trees)?, fork })
     })?;
     root::finish_proc(plan)?;
     network::open_door_to_proxy(setup).during(Stage::Proxy)?;
-    scratch.place_files(setup.invocation).during(Stage::Script)?;
+    ready.scratch.place_files(setup.invocation).during(Stage::Script)?;
     share_sysv_tables(setup).during(Stage::Proc)?;
-    Ok((children, scratch))
+    Ok(ready)
 }
 
-/// Returns a descriptor that is readable when a child has ended.
 fn become_init(plan: &Plan) -> Result<OwnedFd, Failure> {
     // SAFETY: this is a fork.
     plan.secret_variables.iter().for_each(|name| unsafe { sys::environment::wipe(name) });
@@ -108,7 +116,7 @@ fn share_sysv_tables(setup: &Setup) -> nix::Result<()> {
     Ok(())
 }
 
-fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Result<(), Failure> {
+fn run_steps(prepared: &Prepared, Ready { children, scratch, fork }: &Ready) -> Result<(), Failure> {
     let setup = prepared.setup;
     let tell = |message: Message| setup.tell(message, None).during(Stage::Supervise);
     for (index, (command, argv)) in setup.invocation.commands.iter().zip(&prepared.arguments).enumerate() {
@@ -118,8 +126,8 @@ fn run_steps(prepared: &Prepared, children: &OwnedFd, scratch: &Scratch) -> Resu
         let backstops = &command.step.backstops;
         let (scratch_bytes, scratch_files) =
             scratch.resize(backstops, setup.scratch.continues()).during(Stage::SizeScratch)?;
-        let fork =
-            setup.warm.as_ref().map(|errand| warm::Fork::request(setup, errand, command)).transpose()?;
+        let prepare = |(request, errand)| warm::Fork::prepare(request, setup, errand, command);
+        let fork = fork.take().zip(setup.warm.as_ref()).map(prepare).transpose()?;
         let started = sys::now();
         tell(Message::Started { at: started, scratch_bytes, scratch_files })?;
         let payload = fork.map_or_else(|| start(prepared, command, argv), |fork| fork.release(setup));

@@ -43,9 +43,26 @@ pub(super) struct Fork {
     pid: i32,
 }
 
+/// A fork that the template makes while init builds the root.
+pub(super) struct Request(OwnedFd);
+
+impl Request {
+    /// The template gets only a PID namespace and a socket. All that is the task's goes through that socket to the fork.
+    pub(super) fn send(errand: &Errand) -> nix::Result<Self> {
+        let (processes, (ours, theirs)) = (namespace(c"/proc/self/ns/pid")?, socket::pair()?);
+        socket::send(errand.template.channel, b".", [processes.as_fd(), theirs.as_fd()], [0; 2])?;
+        Ok(Self(ours))
+    }
+}
+
 impl Fork {
-    pub(super) fn request(setup: &Setup, errand: &Errand, command: &Command) -> Result<Self, Failure> {
-        let socket = send_request(setup, errand, command).during(Stage::Template)?;
+    pub(super) fn prepare(
+        Request(socket): Request,
+        setup: &Setup,
+        errand: &Errand,
+        command: &Command,
+    ) -> Result<Self, Failure> {
+        send_recipe(socket.as_fd(), setup, errand, command).during(Stage::Template)?;
         let mut answer = [[0; 8]; 2];
         let received = match next_event(setup, Some(&socket), Some(sys::now() + PATIENCE_NS))? {
             Event::Readable => socket::receive(socket.as_fd(), answer.as_flattened_mut()),
@@ -76,19 +93,14 @@ impl Fork {
     }
 }
 
-/// The template gets only a PID namespace and a socket. All that is the task's waits in that socket for the fork.
-fn send_request(setup: &Setup, errand: &Errand, command: &Command) -> nix::Result<OwnedFd> {
-    let namespace = |path: &CStr| open(path, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty());
-    let ([net, ipc, uts, cgroup, mount], (ours, theirs)) = (JOINED.map(namespace), socket::pair()?);
+fn namespace(path: &CStr) -> nix::Result<OwnedFd> {
+    open(path, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())
+}
+
+fn send_recipe(fork: BorrowedFd, setup: &Setup, errand: &Errand, command: &Command) -> nix::Result<()> {
+    let [net, ipc, uts, cgroup, mount] = JOINED.map(namespace);
     let joined = [net?, ipc?, uts?, cgroup?, mount?];
     let optional = [setup.ruleset, setup.cgroups[0], command.probe.map(|probe| probe.record.as_fd())];
     let given = joined.iter().map(AsFd::as_fd).chain(setup.stdio).chain(optional.into_iter().flatten());
-    socket::send(ours.as_fd(), &errand.recipe, given, [0; 2])?;
-    socket::send(
-        errand.template.channel,
-        b".",
-        [namespace(c"/proc/self/ns/pid")?.as_fd(), theirs.as_fd()],
-        [0; 2],
-    )?;
-    Ok(ours)
+    socket::send(fork, &errand.recipe, given, [0; 2])
 }
