@@ -1,8 +1,8 @@
 //! `run --explain`: which of a traced run's failed calls were the sandbox's doing, and what would allow them.
 
+use crate::host::is_system;
 use crate::launch::Observed;
 use crate::plan::paths::follow;
-use crate::plan::root::is_system;
 use crate::plan::{Plan, SCRATCH};
 use crate::policy::Access;
 use crate::policy::limits::Limit;

@@ -77,7 +77,7 @@ pub fn floor(words: &[&str]) {
 pub fn measure_tracing() {
     let (folder, suite) = (
         tempfile::tempdir_in("/var/tmp").unwrap(),
-        words("/usr/bin/python3 -I -m test test_glob test_pathlib test_tempfile"),
+        words("/usr/bin/python3 -I -m test test_glob test_shutil test_tempfile"),
     );
     let strace = on_path("strace").map(|path| ("strace -f", words(&format!("{path} -f -o /dev/null"))));
     let runners =

@@ -97,7 +97,7 @@ class Workspace:
         return self._ask(_THE_REST, {"do": "get", "name": _text(name)})[1]
 
     def remove(self, name: _Name) -> None:
-        """Removes a file, a link or an empty folder."""
+        """Removes a file, a link or a folder. While a command runs, the folder must be empty."""
         self._ask(_THE_REST, {"do": "remove", "name": _text(name)})
 
     def pause(self) -> None:

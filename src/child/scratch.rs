@@ -80,11 +80,15 @@ fn open_folder(parent: BorrowedFd, name: &CStr) -> Result<OwnedFd> {
 
 /// Removes a folder of any depth in constant memory, following no link. Nothing may be writing to it.
 pub(crate) fn remove_tree(path: &CStr) -> Result<()> {
-    let (mut folder, mut depth) = (open_folder(AT_FDCWD, path)?, 0usize);
+    remove_tree_at(AT_FDCWD, path)
+}
+
+pub(crate) fn remove_tree_at(parent: BorrowedFd, path: &CStr) -> Result<()> {
+    let (mut folder, mut depth) = (open_folder(parent, path)?, 0usize);
     loop {
         (folder, depth) = match empty_or_descend(&folder)? {
             Some(inner) => (inner, depth + 1),
-            None if depth == 0 => return unlinkat(AT_FDCWD, path, UnlinkatFlags::RemoveDir),
+            None if depth == 0 => return unlinkat(parent, path, UnlinkatFlags::RemoveDir),
             None => (open_folder(folder.as_fd(), c"..")?, depth - 1),
         };
     }

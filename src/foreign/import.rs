@@ -7,10 +7,10 @@ use crate::meaning::compare;
 use crate::meaning::sets::{Cube, Sets};
 use crate::policy::signatures::{self, Width};
 use crate::policy::syscalls::{Action, Condition, Refusal, Rule, Syscalls, Test};
-use crate::policy::tables::Arch;
+use crate::policy::tables::{Arch, known_errnos};
 use crate::policy::{Policy, constants};
 use crate::profile::arguments;
-use crate::profile::rules::{canonicalize, known_errnos};
+use crate::profile::rules::canonicalize;
 use crate::text::{printable, quoted, some_of};
 use toml::{Table, Value};
 

@@ -10,6 +10,14 @@ use nix::unistd::{getegid, geteuid};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+/// Root's own rights stop at these: there the program reads only what every user can.
+const SYSTEM_FOLDERS: [&str; 10] =
+    ["/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/run", "/sbin", "/sys", "/usr"];
+
+pub(crate) fn is_system(path: &Path) -> bool {
+    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+}
+
 /// The host's `nobody`, who runs the program when root starts qharden.
 pub(crate) const NOBODY: Ids = Ids { user: 65534, group: 65534 };
 
@@ -74,9 +82,7 @@ impl Host {
         let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&user));
         let listed = account.and_then(|line| Path::new(line.split(':').nth(5)?).canonicalize().ok());
         let mut homes: Vec<PathBuf> = self.home.clone().into_iter().chain(listed).collect();
-        homes.retain(|home| {
-            home.parent().is_some() && home != Path::new("/tmp") && !crate::plan::root::is_system(home)
-        });
+        homes.retain(|home| home.parent().is_some() && home != Path::new("/tmp") && !is_system(home));
         homes.dedup();
         homes
     }

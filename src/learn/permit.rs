@@ -3,7 +3,7 @@
 use crate::policy::constants::spell;
 use crate::policy::signatures;
 use crate::policy::syscalls::{Action, Syscalls};
-use crate::profile::rules::errno_name;
+use crate::policy::tables::errno_name;
 use crate::profile::show::inline;
 use crate::trace::shape::{Fate, Shape};
 

@@ -1,7 +1,8 @@
 //! From a path that was used to the file or folder that is granted for it.
 
+use crate::host::is_system;
 use crate::plan::paths::View;
-use crate::plan::root::{is_provided, is_system};
+use crate::plan::root::is_provided;
 use crate::policy::Access;
 use crate::profile::hazards::{SECRETS, holds_a_home};
 use crate::trace::Use;

@@ -79,7 +79,7 @@ impl<'a> Study<'a> {
         let (plan, base) = (sandbox.plan(), request.start.base.as_ref());
         let given = plan.policy.grants.iter().filter(|(_, origin)| origin.is_none());
         let mut named: Vec<PathBuf> = given.filter_map(|(grant, _)| grant.path.canonicalize().ok()).collect();
-        let is_systems = |path: &PathBuf| crate::plan::root::is_system(path) || path.starts_with("/opt");
+        let is_systems = |path: &PathBuf| crate::host::is_system(path) || path.starts_with("/opt");
         named.extend(plan.view.visible.keys().filter(|path| !is_systems(path)).cloned());
         let packages = plan.policy.environment.as_deref().map(Environment::load).transpose()?;
         let packages =

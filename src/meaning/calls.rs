@@ -2,9 +2,9 @@
 
 use super::sets::{Set, Sets};
 use crate::policy::syscalls::{Action, Rule, Syscalls, Verdict};
+use crate::policy::tables::{errno_name, known_errnos};
 use crate::policy::{constants, signatures};
 use crate::profile::hazards::HAZARDS;
-use crate::profile::rules::{errno_name, known_errnos};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 

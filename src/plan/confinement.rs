@@ -1,9 +1,10 @@
 //! The confined posture's view of the host's files: Landlock rules on the host's own paths.
 
+use super::c_string;
 use super::paths::{View, Visible};
 use super::rights::{self, reading, writing};
-use super::{c_string, root};
 use crate::error::Result;
+use crate::host::is_system;
 use crate::host::{Host, NOBODY};
 use crate::policy::Policy;
 use crate::text::quoted;
@@ -56,7 +57,7 @@ fn is_closed_to_nobody(path: &Path, visible: &Visible) -> bool {
         })
     };
     let wanted = 4 | if visible.writable { 2 } else { 0 } | u32::from(visible.kind.is_dir());
-    let stands_in = !visible.is_device() && (visible.writable || !root::is_system(path));
+    let stands_in = !visible.is_device() && (visible.writable || !is_system(path));
     stands_in && !(allows(path, wanted) && path.ancestors().skip(1).all(|folder| allows(folder, 1)))
 }
 

@@ -6,6 +6,7 @@ use super::paths::{View, Visible};
 use super::rights::{self, reading, writing};
 use super::{HOST_NAME, INNER_USER, SCRATCH, c_string};
 use crate::error::{Error, Result};
+use crate::host::is_system;
 use crate::policy::Policy;
 use crate::sys::process::Ids;
 use crate::text::quoted;
@@ -16,9 +17,6 @@ use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
 
-/// Root's own rights stop at these: there the program reads only what every user can.
-const SYSTEM_FOLDERS: [&str; 10] =
-    ["/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/run", "/sbin", "/sys", "/usr"];
 /// Files of /proc that describe the host's boot and the caller's keys.
 const MASKED: [&str; 2] = ["/proc/cmdline", "/proc/keys"];
 
@@ -271,8 +269,4 @@ impl Builder<'_> {
         let node = self.bind(path, attributes, stands_in.then_some(owner))?;
         self.push(path, node, rights)
     }
-}
-
-pub(crate) fn is_system(path: &Path) -> bool {
-    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }

@@ -1,8 +1,8 @@
 //! What a plan does not guarantee: refused where the profile promised it, and otherwise listed.
 
 use super::paths::View;
-use super::root;
 use crate::error::{Error, Result};
+use crate::host::is_system;
 use crate::policy::promise::Promise;
 use crate::policy::{Policy, Posture};
 use std::path::PathBuf;
@@ -42,7 +42,7 @@ pub(super) fn of_landlock(
     view: &View,
     abi: u32,
 ) -> impl Iterator<Item = String> {
-    let may_hold_sockets = |path: &PathBuf| !root::is_system(path) || path.starts_with("/run");
+    let may_hold_sockets = |path: &PathBuf| !is_system(path) || path.starts_with("/run");
     let reaches_sockets = posture == Posture::Hardened
         && abi < ABI_WITH_SOCKET_FILES
         && ["socket", "socketpair"].iter().any(|call| policy.syscalls.may_allow(call))

@@ -1,5 +1,6 @@
-//! Syscall names and numbers.
+//! The names and numbers of syscalls and errnos.
 
+use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::sync::LazyLock;
 
@@ -66,6 +67,14 @@ pub(crate) fn all_names() -> impl Iterator<Item = &'static str> {
 pub(crate) fn known_name(name: &str) -> Option<&'static str> {
     let native = NATIVE_NUMBERS.get_key_value(name).map(|(known, _)| *known);
     native.or_else(|| all_names().find(|known| known.eq_ignore_ascii_case(name.trim())))
+}
+
+pub(crate) fn errno_name(errno: i32) -> String {
+    format!("{:?}", Errno::from_raw(errno))
+}
+
+pub(crate) fn known_errnos() -> impl Iterator<Item = i32> {
+    (1..256).filter(|code| Errno::from_raw(*code) != Errno::UnknownErrno)
 }
 
 #[cfg(test)]

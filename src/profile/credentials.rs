@@ -4,10 +4,10 @@ use super::file::{self, Text};
 use super::resolve::host_path;
 use super::source::Source;
 use crate::error::Result;
+use crate::policy::egress::HOP_BY_HOP;
 use crate::policy::egress::{Credential, SECRET_MARK, Secret, Upstream, prefix};
 use crate::policy::endpoint::Host;
 use crate::policy::plain_name;
-use crate::proxy::http::HOP_BY_HOP;
 use std::collections::BTreeSet;
 
 const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];

@@ -4,9 +4,8 @@ use super::source::Source;
 use super::{arguments, builtin, file};
 use crate::error::Result;
 use crate::policy::syscalls::{Action, Rule, Syscalls};
-use crate::policy::tables;
+use crate::policy::tables::{self, errno_name, known_errnos};
 use crate::text::{quoted, suggest, suggest_or_list};
-use nix::errno::Errno;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use toml::{Spanned, Value};
@@ -164,14 +163,6 @@ fn resolve_rule(source: &Source, written: &file::Rule) -> Result<NamedRule> {
     }
     rule.conditions.sort();
     Ok((name, rule))
-}
-
-pub(crate) fn errno_name(errno: i32) -> String {
-    format!("{:?}", Errno::from_raw(errno))
-}
-
-pub(crate) fn known_errnos() -> impl Iterator<Item = i32> {
-    (1..256).filter(|code| Errno::from_raw(*code) != Errno::UnknownErrno)
 }
 
 fn resolve_errno(source: &Source, written: &Spanned<Value>) -> Result<i32> {

@@ -2,9 +2,9 @@
 
 use super::arguments::OPERATORS;
 use super::file::Profile;
-use super::rules::{GROUPS, errno_name, known_errnos};
+use super::rules::GROUPS;
 use crate::policy::limits::Limit;
-use crate::policy::tables;
+use crate::policy::tables::{self, errno_name, known_errnos};
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};

@@ -1,9 +1,9 @@
 //! A policy written back with a profile's own keys. Loading the result gives the same policy.
 
-use super::rules::errno_name;
 use crate::policy::egress::{Credential, Secret};
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::syscalls::{Action, Rule, Syscalls};
+use crate::policy::tables::errno_name;
 use crate::policy::units::Unit;
 use crate::policy::{Access, Policy};
 use crate::text::{escape_json, toml_string};

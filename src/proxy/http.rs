@@ -1,25 +1,12 @@
 //! HTTP/1 messages. Each is parsed and written anew, so that the proxy and the next hop agree where it ends.
 
+use crate::policy::egress::HOP_BY_HOP;
 use crate::report::{Denial, denials};
 use std::fmt::Display;
 use std::io::{self, BufRead, Read};
 
 const LONGEST_HEAD: u64 = 64 << 10;
 const MOST_HEADERS: usize = 128;
-/// These are about one connection, or are set anew.
-pub(crate) const HOP_BY_HOP: [&str; 11] = [
-    "connection",
-    "content-length",
-    "expect",
-    "host",
-    "keep-alive",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "trailer",
-    "transfer-encoding",
-    "upgrade",
-];
 
 /// The proxy's own answer to a request.
 #[derive(Debug)]

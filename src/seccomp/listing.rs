@@ -1,8 +1,7 @@
 //! A compiled filter as text.
 
-use crate::policy::tables::Arch;
+use crate::policy::tables::{Arch, errno_name};
 use crate::policy::{constants, signatures};
-use crate::profile::rules::errno_name;
 use libc::{BPF_ALU, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET};
 use seccompiler::sock_filter;
 use std::fmt::Write;

@@ -135,8 +135,11 @@ fn a_program_ends_as_it_does_cold(f: &Fixture) {
         "import logging; logging.warning('logged')",
         "import weakref; kept = set(); weakref.finalize(kept, print, 'finalized')",
         unflushed,
-        &format!("{unflushed}; import json; json.kept = out"),
-        &format!("{unflushed}; import json; json.kept = lambda: 0"),
+        &format!("{unflushed}; import re; re.kept = out"),
+        &format!(
+            "import gc; {unflushed}; gc.collect(); import re; re.kept = [out.buffer.raw, out.buffer, out]"
+        ),
+        &format!("{unflushed}; import re; re.kept = lambda: 0"),
         &format!("{unflushed}; exit(3)"),
         &format!("{noisy}one = Noisy()"),
         &format!("{noisy}one = Noisy(); one.cycle = one"),
@@ -148,16 +151,16 @@ fn a_program_ends_as_it_does_cold(f: &Fixture) {
 
 /// Leaves `SECRET` wherever it can, or looks for it there. The word is in neither one's text.
 const LEAVE: &str = "
-import builtins, json
+import builtins, re
 secret = 'cana' + 'ry-%d' % 4711
-json.left = builtins.left = os.environ['LEFT'] = secret; sys.modules[secret] = json; pile = [secret + str(n) for n in range(9999)]
+re.left = builtins.left = os.environ['LEFT'] = secret; sys.modules[secret] = re; pile = [secret + str(n) for n in range(9999)]
 for folder in ['/tmp', '/dev/shm']: open(folder + '/left', 'w').write(secret)
 held = [socket.socket(socket.AF_UNIX), socket.socket(), open('/tmp/left')]
 held[0].bind('\\0left'); held[1].bind(('127.0.0.1', 4711))
 ";
 const LOOK: &str = "
-import builtins, json, re
-found = {'module'} if hasattr(json, 'left') or hasattr(builtins, 'left') or 'LEFT' in os.environ else set()
+import builtins, re
+found = {'module'} if hasattr(re, 'left') or hasattr(builtins, 'left') or 'LEFT' in os.environ else set()
 found |= {folder for folder in ['/tmp', '/dev/shm'] if os.path.exists(folder + '/left')}
 found |= {'descriptor'} if len(os.listdir('/proc/self/fd')) > 4 else set()
 for family, address in [(socket.AF_UNIX, '\\0left'), (socket.AF_INET, ('127.0.0.1', 4711))]:

@@ -13,6 +13,7 @@ crate::cases![
     no_link_is_followed_out: "own process",
     a_link_that_is_swapped_in_leads_nowhere: "own process",
     the_disk_ceiling_counts_all_commands: "own process",
+    no_command_can_leave_it_unusable: "own process",
     a_pause_stops_every_process_and_the_clock: "own process",
     a_process_that_keeps_handing_over_to_a_child_is_paused: "own process",
     closing_ends_the_command_and_leaves_nothing: "own process",
@@ -152,6 +153,28 @@ fn the_disk_ceiling_counts_all_commands(_: &Fixture) {
         assert_eq!(write("c").limit.unwrap().name, Limit::Disk);
         assert_eq!(printed(&workspace, "os.remove('c'); os.remove('b')"), "");
         assert_eq!(write("d").status, Status::Ok);
+    });
+}
+
+fn no_command_can_leave_it_unusable(f: &Fixture) {
+    let canary = f.file("outside/canary", "");
+    open_to_all(&canary);
+    in_both_postures(&[], |sandbox| {
+        let workspace = sandbox.workspace().unwrap();
+        let close = "os.makedirs('a/b/c', exist_ok=True); os.chmod('a/b', 0); os.chmod('a', 0o400)";
+        printed(&workspace, close);
+        workspace.put("file", "").unwrap();
+        printed(&workspace, &format!("os.chmod('a', 0o700); os.chmod('a/b', 0o700); {close}"));
+        let deep = "'/'.join('d' * 99)";
+        python(&workspace, &format!("os.makedirs({deep}); os.symlink(os.path.dirname('{canary}'), 'd/out')"));
+        // Only on the host is that too deep to be measured.
+        workspace
+            .run(&Job::command("true"))
+            .err()
+            .inspect(|error| assert!(error.to_string().contains("`d`"), "{error}"));
+        workspace.remove("d").and_then(|()| workspace.remove("a")).unwrap();
+        assert_eq!(printed(&workspace, "print(os.listdir())"), "['file']\n");
+        assert!(Path::new(&canary).exists());
     });
 }
 

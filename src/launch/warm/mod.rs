@@ -15,7 +15,6 @@ use crate::plan::template::HOOK_FOLDER;
 use crate::policy::limits::Limit;
 use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
-use crate::task::Language;
 use crate::text::quoted;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -49,9 +48,8 @@ impl Warm {
     /// The sandbox must be settled, and its plan have no [`Plan::why_not_warm`].
     pub(crate) fn start(sandbox: &Sandbox, purpose: Purpose, interrupt: BorrowedFd) -> Result<Arc<Self>> {
         let policy = &sandbox.plan().policy;
-        if policy.interpreter.as_deref().and_then(Language::run_by) != Some(Language::Python)
-            || policy.compile.is_some()
-        {
+        let program = policy.interpreter.as_deref().and_then(Path::file_name).unwrap_or_default();
+        if !program.as_encoded_bytes().starts_with(b"python") || policy.compile.is_some() {
             return Err(Error::input(format!(
                 "a warm start is for Python, and the profile {} is not",
                 quoted(policy.name())

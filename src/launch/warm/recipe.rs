@@ -154,8 +154,8 @@ pub(super) fn write(plan: &Plan, command: &Command, job: &Job) -> Result<Vec<u8>
         recipe.filter(filter, crate::sys::seccomp::listener_flags([0; 2]));
     }
     recipe.write(Stage::Supervise, int(SOCKET), &[0; 16]);
-    let answer = Data(recipe.words(&[0]));
-    recipe.call(Stage::Supervise, SYS_read, &[int(SOCKET), answer, int(1)]);
+    let order_at = recipe.words(&[0]);
+    recipe.call(Stage::Supervise, SYS_read, &[int(SOCKET), Data(order_at), int(1)]);
     for descriptor in [SOCKET].into_iter().chain(step.filter.as_ref().map(|_| LISTENER)) {
         recipe.call(Stage::Descriptors, SYS_close, &[int(descriptor)]);
     }
@@ -168,6 +168,7 @@ pub(super) fn write(plan: &Plan, command: &Command, job: &Job) -> Result<Vec<u8>
         recipe.pointers.len(),
         args_at,
         args.len(),
+        order_at,
         command.probe.is_some().into(),
     ];
     let words =

@@ -15,7 +15,7 @@ import os
 import sys
 
 # These are fixed by recipe.rs and child/warm.rs.
-HEADER, CALL, SOCKET, LONGEST_RECIPE = 6, 9, 3, 96 << 10
+HEADER, CALL, SOCKET, LONGEST_RECIPE = 7, 9, 3, 96 << 10
 
 libc = ctypes.PyDLL(None, use_errno=True)
 syscall, setns, fork = libc.syscall, libc.setns, libc.fork
@@ -114,7 +114,8 @@ def await_task() -> int:
             try:
                 os.setsid()
                 if os.fork() == 0:
-                    channel.detach()
+                    # While a fork holds the channel, the template's death would not show.
+                    os.dup2(task, channel.detach())
                     return task
             except BaseException:  # noqa: BLE001, S110
                 pass
@@ -163,7 +164,7 @@ def enter(proc: int, task: int) -> None:
     channel.detach()
     recipe = bytearray(message)
     words = memoryview(recipe).cast("q")
-    count, unfiltered, pointers, args_at, args_length, is_probe = words[:HEADER]
+    count, unfiltered, pointers, args_at, args_length, order_at, is_probe = words[:HEADER]
     calls = words[HEADER : HEADER + CALL * count].tolist()
     start = HEADER + CALL * count + pointers
     data = ctypes.addressof(ctypes.c_char.from_buffer(recipe)) + 8 * start
@@ -176,6 +177,9 @@ def enter(proc: int, task: int) -> None:
     while os.getppid() != 1:
         os.sched_yield()
     perform(calls[CALL * unfiltered :], data, slots, SOCKET)
+    if not recipe[8 * start + order_at]:
+        # Init has hung up, and not given the order to begin.
+        os._exit(125)
     if probe:
         probe.run()
 
@@ -229,8 +233,10 @@ class Inheritance:
                 getattr(module(), "__dict__", {}).clear()
             collect()
             return
-        # These are the task's objects that something of the template's still holds.
-        for left in reversed([left for left in gc.get_objects() if issubclass(type(left), stream)]):
+        # These are the task's objects that something of the template's still holds. Each is closed before what it writes to.
+        depths = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
+        streams = [left for left in gc.get_objects() if issubclass(type(left), stream)]
+        for left in sorted(streams, key=lambda left: depths.get(type(left), 1)):
             try:
                 left.close()
             except Exception:  # noqa: BLE001, S110

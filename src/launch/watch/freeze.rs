@@ -1,4 +1,4 @@
-//! Holds a run's threads still with ptrace. Unlike SIGSTOP, that cannot be seen or undone from inside.
+//! Holds a run's threads still with ptrace. Unlike SIGSTOP, that cannot be undone from inside, and no parent is told.
 
 use super::proc;
 use super::tree::{Process, Tree};
@@ -29,6 +29,7 @@ pub(super) fn during(init: i32, wait: impl FnOnce(Result<()>) -> bool + Send) ->
 /// frozen only once two scans in a row have met the same threads, all at rest.
 fn freeze(tree: &mut Tree) -> Result<()> {
     let (began, mut held, mut at_rest) = (sys::now(), HashSet::new(), None);
+    let mut all_held_at = 0;
     loop {
         tree.scan()?;
         let (mut met, mut trouble) = (Vec::new(), tree.has_missed_one.then_some(Errno::ETIMEDOUT));
@@ -38,7 +39,7 @@ fn freeze(tree: &mut Tree) -> Result<()> {
                 held.extend(is_held.then_some(*thread));
                 met.push(*thread);
                 match state(process, *thread)? {
-                    Some('Z') => {}
+                    Some('Z' | 'X') => {}
                     // The last pause's tracer may still be on its way out.
                     Some(_) if !is_held => trouble = Some(Errno::EPERM),
                     Some('t') => {}
@@ -48,10 +49,13 @@ fn freeze(tree: &mut Tree) -> Result<()> {
             }
         }
         let waited = sys::now() - began;
+        if trouble != Some(Errno::EPERM) {
+            all_held_at = waited;
+        }
         match trouble {
             None if at_rest.as_ref() == Some(&met) => return Ok(()),
             // Such a thread runs on, and nothing watches it meanwhile.
-            Some(Errno::EPERM) if waited > PATIENCE_NS / 20 => return Err(Errno::EPERM),
+            Some(Errno::EPERM) if waited - all_held_at > PATIENCE_NS / 20 => return Err(Errno::EPERM),
             _ if waited > PATIENCE_NS => return Err(Errno::ETIMEDOUT),
             Some(_) => std::thread::sleep(Duration::from_micros(20)),
             None => {}

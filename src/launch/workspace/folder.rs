@@ -1,19 +1,22 @@
 //! A workspace's folder, as its owner uses it. A command may be changing it at any moment.
 
+use crate::child::scratch::remove_tree_at;
 use crate::error::{Context, Error, ErrorKind, Result, describe};
 use crate::launch::watch::held_by;
 use crate::plan::Plan;
 use crate::policy::limits::Limit;
 use crate::sys::identity::with_file_ids;
 use crate::text::quoted;
+use nix::NixPath;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::stat::{Mode, fstatat, mkdirat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path};
 
 pub(super) struct Folder<'a> {
@@ -57,28 +60,45 @@ impl Folder<'_> {
         Ok((self.open(folder, OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())?, last))
     }
 
+    /// On the host, a folder that a command has left closed could not be measured. No command may be running.
+    pub(super) fn open_up(&self, top: &Path) {
+        fn open_up(path: &Path) -> io::Result<()> {
+            let about = path.symlink_metadata()?;
+            if !about.is_dir() {
+                return Ok(());
+            }
+            if about.mode() & 0o500 != 0o500 {
+                fs::set_permissions(path, Permissions::from_mode(about.mode() | 0o500))?;
+            }
+            path.read_dir()?.try_for_each(|entry| open_up(&entry?.path()))
+        }
+        if self.plan.root.is_none()
+            && !self.plan.host.is_root
+            && !held_by(self.top, self.plan).is_ok_and(|held| held < u64::MAX)
+        {
+            // What stays closed is refused by `require_bounds`.
+            let _ = open_up(top);
+        }
+    }
+
     /// A private folder has its own size. On the host, each command could add what it writes before it is stopped.
     pub(super) fn require_bounds(&self) -> Result<()> {
-        let cause = match self
-            .plan
-            .root
-            .is_none()
-            .then(|| held_by(self.top, self.plan))
-            .transpose()
-            .cannot("measure the workspace")?
-        {
-            Some(u64::MAX) => {
+        if self.plan.root.is_some() {
+            return Ok(());
+        }
+        let cause = match held_by(self.top, self.plan).cannot("measure the workspace")? {
+            u64::MAX => {
                 "has a folder that is closed, or more than 64 deep, so limits.disk cannot be kept".to_owned()
             }
-            Some(held) if held > self.plan.run.backstops.scratch_bytes => {
-                format!(
-                    "holds {}, far past limits.disk; remove files first",
-                    Limit::Disk.unit().rounded(held)
-                )
+            held if held > self.plan.run.backstops.scratch_bytes => {
+                format!("holds {}, far past limits.disk", Limit::Disk.unit().rounded(held))
             }
             _ => return Ok(()),
         };
-        Err(Error::input(format!("the workspace {cause}")))
+        let entries =
+            fs::read_dir(format!("/proc/self/fd/{}", self.top.as_raw_fd())).into_iter().flatten().flatten();
+        let names = Vec::from_iter(entries.take(20).map(|entry| quoted(entry.file_name())));
+        Err(Error::input(format!("the workspace {cause}; call `remove` on some of {}", names.join(", "))))
     }
 
     /// Refuses what would take the workspace past a ceiling.
@@ -139,11 +159,13 @@ impl Folder<'_> {
         })
     }
 
-    pub(super) fn remove(&self, name: &Path) -> Result<()> {
+    /// A running command could move a folder from under the descent.
+    pub(super) fn remove(&self, name: &Path, is_running: bool) -> Result<()> {
         self.acting("remove", name, || {
             let (folder, last) = self.parent(name)?;
             Ok(match unlinkat(&folder, last, UnlinkatFlags::NoRemoveDir) {
-                Err(Errno::EISDIR) => unlinkat(folder.as_fd(), last, UnlinkatFlags::RemoveDir),
+                Err(Errno::EISDIR) if is_running => unlinkat(&folder, last, UnlinkatFlags::RemoveDir),
+                Err(Errno::EISDIR) => last.with_nix_path(|last| remove_tree_at(folder.as_fd(), last))?,
                 removed => removed,
             }?)
         })

@@ -116,6 +116,11 @@ impl Workspace {
     pub fn run(&self, job: &Job) -> Result<Outcome> {
         let _running = self.pauses.begin()?;
         job.placed()?;
+        // The run that makes the folder finds none.
+        let _ = self.with_folder(|folder| {
+            folder.open_up(&self.path);
+            Ok(())
+        });
         job.files.iter().try_for_each(|(name, content)| self.put(name, content))?;
         // A script that makes room must itself find some.
         if let Program::Script { name, content } = &job.program {
@@ -140,6 +145,7 @@ impl Workspace {
     pub fn put(&self, name: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
         let (name, content) = (name.as_ref(), content.as_ref());
         self.with_folder(|folder| {
+            self.pauses.knowing(|is_running| (!is_running).then(|| folder.open_up(&self.path)));
             folder.require_room(name, content.len() as u64).and_then(|()| folder.put(name, content))
         })
     }
@@ -149,9 +155,9 @@ impl Workspace {
         self.with_folder(|folder| folder.get(name.as_ref()))
     }
 
-    /// Removes a file, a link or an empty folder.
+    /// Removes a file, a link or a folder. While a command runs, the folder must be empty.
     pub fn remove(&self, name: impl AsRef<Path>) -> Result<()> {
-        self.with_folder(|folder| folder.remove(name.as_ref()))
+        self.with_folder(|folder| self.pauses.knowing(|is_running| folder.remove(name.as_ref(), is_running)))
     }
 
     /// Stops the running command, if there is one, and its clock. Until [`Workspace::resume`], none can start.

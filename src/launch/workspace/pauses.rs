@@ -81,6 +81,12 @@ impl Pauses {
         Ok(Running(self))
     }
 
+    /// Tells `action` whether a command runs. If none does, none starts meanwhile.
+    pub(super) fn knowing<T>(&self, action: impl FnOnce(bool) -> T) -> T {
+        let state = Some(self.state()).filter(|state| !state.is_running);
+        action(state.is_none())
+    }
+
     pub(super) fn pause(&self) -> Result<()> {
         let mut state = Some(self.state()).filter(|state| !state.is_closed).ok_or_else(closed)?;
         self.set_paused(&mut state, true);
