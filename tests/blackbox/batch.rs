@@ -11,7 +11,7 @@ crate::cases![
     a_test_must_run_to_its_end_in_every_language: "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
     no_accident_of_the_code_passes_or_fails_its_test: "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
     resuming_refuses_a_changed_task_and_follows_moved_lines,
-    statuses_do_not_depend_on_the_load: "$QHARDEN_TEST_DATA",
+    statuses_do_not_depend_on_the_load: "long" "$QHARDEN_TEST_DATA",
     runs_are_reproducible,
     a_bad_line_gets_its_own_error_and_the_rest_run,
     a_task_gets_no_more_than_the_operator_allows,

@@ -5,12 +5,12 @@ use serde_json::Value;
 
 crate::cases![
     humaneval: "$QHARDEN_TEST_DATA",
-    bigcodebench: "$QHARDEN_TEST_DATA" "/usr/lib/python3/dist-packages/numpy",
+    bigcodebench: "long" "$QHARDEN_TEST_DATA" "/usr/lib/python3/dist-packages/numpy",
     javascript: "$QHARDEN_TEST_DATA" "/usr/bin/node",
-    cpp: "$QHARDEN_TEST_DATA" "/usr/bin/c++",
-    java: "$QHARDEN_TEST_DATA" "/usr/bin/javac",
+    cpp: "long" "$QHARDEN_TEST_DATA" "/usr/bin/c++",
+    java: "long" "$QHARDEN_TEST_DATA" "/usr/bin/javac",
     runtime_features: "$QHARDEN_TEST_DATA" "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
-    cpython_test_suite: "$QHARDEN_TEST_DATA" "/usr/lib/python3.11/test/test_re.py",
+    cpython_test_suite: "long" "$QHARDEN_TEST_DATA" "/usr/lib/python3.11/test/test_re.py",
 ];
 
 /// The ceilings for CPython's own tests.

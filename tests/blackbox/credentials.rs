@@ -3,7 +3,7 @@
 use crate::fixture::Fixture;
 
 crate::cases![
-    the_openai_client_streams_through_the_broker: "/usr/sbin/ip" "$QHARDEN_TEST_WHEELS",
+    the_openai_client_streams_through_the_broker: "long" "/usr/sbin/ip" "$QHARDEN_TEST_WHEELS",
     the_secret_is_nowhere_in_the_sandbox: "/usr/sbin/ip",
     the_secret_goes_only_where_the_profile_says: "/usr/sbin/ip",
     a_secret_that_is_missing_or_exposed_is_refused,

@@ -11,7 +11,7 @@ crate::cases![
     run_learn_and_verify_work_under_another_listener,
     run_learn_and_verify_work_in_docker_under_another_listener,
     run_learn_and_verify_work_under_low_hard_limits,
-    python_corpus_passes_in_docker: "$QHARDEN_TEST_DATA" "/usr/lib/python3/dist-packages/numpy",
+    python_corpus_passes_in_docker: "long" "$QHARDEN_TEST_DATA" "/usr/lib/python3/dist-packages/numpy",
     qharden_runs_inside_qharden,
     the_fallback_is_told_and_can_be_forbidden,
     a_promise_that_cannot_be_kept_is_refused_until_waived,

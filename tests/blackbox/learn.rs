@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 
 crate::cases![
-    humaneval_gives_a_small_profile_that_verifies: "$QHARDEN_TEST_DATA",
+    humaneval_gives_a_small_profile_that_verifies: "long" "$QHARDEN_TEST_DATA",
     each_language_is_learned_from_nothing: "/usr/bin/node" "/usr/bin/cc" "/usr/bin/javac",
     git_gets_only_the_rights_that_it_used: "/usr/bin/git",
     the_calls_seen_are_those_that_strace_sees: "/usr/bin/strace",
@@ -80,7 +80,8 @@ fn humaneval_gives_a_small_profile_that_verifies(f: &Fixture) {
     f.python(&["-p", "out.toml"], "assert 1 == 2, 'wrong'")
         .is(1, "failed")
         .says(&["Traceback", "assert 1 == 2"]);
-    let verified = f.finish(&mut f.qharden(&["verify", "-p", "out.toml"]));
+    let verified =
+        f.finish(f.qharden(&["verify", "-p", "out.toml"]).args(crate::verify::SMALLER.split(' ')));
     assert_eq!(verified.code, Some(0), "{}", verified.stdout);
 }
 
@@ -284,7 +285,7 @@ fn a_base_is_extended_and_its_idle_rules_are_reported(f: &Fixture) {
         "{text}"
     );
     assert!(
-        ["\"getpid\"", "[filesystem]", "[limits]", "PATH"].iter().all(|part| !text.contains(part)),
+        ["\"getpid\"", "\"/usr\"", "\"/usr/lib", "[limits]", "PATH"].iter().all(|part| !text.contains(part)),
         "{text}"
     );
 }

@@ -3,7 +3,7 @@
 use crate::fixture::Fixture;
 use qharden::{Job, Limit, Policy, Sandbox, Status};
 
-crate::cases![five_thousand_launches_from_eight_threads: "own process"];
+crate::cases![five_thousand_launches_from_eight_threads: "long" "own process"];
 
 pub fn descriptors_and_children() -> (usize, Vec<u32>) {
     let myself = procfs::process::Process::myself().unwrap();

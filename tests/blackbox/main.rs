@@ -38,6 +38,7 @@ const HOSTED: &str = "QHARDEN_TEST_HOSTED";
 
 /// A test, and what it needs of the host: a program or file by its path, `$VARIABLE`, or a `debug build`.
 /// One that calls the library needs its `own process`, which is the user's, and where no other test starts children.
+/// A `long` one runs as root too only with QHARDEN_TEST_SLOW.
 pub(crate) struct Case {
     name: &'static str,
     needs: &'static [&'static str],
@@ -60,7 +61,7 @@ fn is_met(need: &str) -> bool {
     match need.strip_prefix('$') {
         Some(variable) => std::env::var_os(variable).is_some(),
         None if need == "debug build" => cfg!(debug_assertions),
-        None if need == "own process" => true,
+        None if need == "own process" || need == "long" => true,
         None => std::path::Path::new(need).exists(),
     }
 }
@@ -112,6 +113,8 @@ fn main() -> std::process::ExitCode {
             let name = format!("{}::{user:?}", case.name.trim_start_matches("blackbox::")).to_lowercase();
             let can_run =
                 user.is_available() && case.needs.iter().chain(&[fixture::PYTHON]).all(|need| is_met(need));
+            let is_spared =
+                user == User::Root && case.needs.contains(&"long") && !is_met("$QHARDEN_TEST_SLOW");
             let run = move || {
                 let f = &Fixture::new(user, case.needs.contains(&"debug build"));
                 if case.needs.contains(&"own process") {
@@ -121,7 +124,7 @@ fn main() -> std::process::ExitCode {
                 }
                 Ok(())
             };
-            trials.push(Trial::test(name, run).with_ignored_flag(!can_run));
+            trials.push(Trial::test(name, run).with_ignored_flag(!can_run || is_spared));
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()

@@ -27,7 +27,7 @@ fn a_mistake_is_named_with_its_place_and_nothing_runs(f: &Fixture) {
         ),
         ("[limits]\nmemory = '1GiBs'", "did you mean `GiB`"),
         ("[filesystem]\nread = ['dataset']", "did you mean `datasets`"),
-        ("[network]\nallow = ['example.com:443']", "cannot let traffic out"),
+        ("[network]\nallow = ['example.com']", "port"),
     ] {
         let profile = f.profile(body);
         let ran = f.python(&["-p", &profile], "print('ran')");

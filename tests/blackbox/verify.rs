@@ -8,12 +8,12 @@ use std::os::unix::process::ExitStatusExt;
 
 crate::cases![
     python_verifies_with_the_shipped_snippets,
-    the_other_built_in_profiles_verify: "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
+    the_other_built_in_profiles_verify: "long" "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
     the_other_built_in_profiles_verify_at_full_size: "$QHARDEN_TEST_SLOW" "/usr/bin/node" "/usr/bin/c++" "/usr/bin/javac",
     each_removed_layer_is_noticed: "debug build",
     a_second_layer_is_shown_to_cover_for_the_first: "debug build",
-    each_removed_ceiling_is_noticed: "debug build",
-    loosening_is_a_breach_until_it_is_accepted,
+    each_removed_ceiling_is_noticed: "long" "debug build",
+    loosening_is_a_breach_until_it_is_accepted: "long",
     stale_entries_are_warned_of,
     a_control_is_not_charged_for_the_callers_descriptors: "/usr/bin/strace",
     a_tight_filter_does_not_hide_a_breach,
@@ -31,6 +31,8 @@ crate::cases![
 
 /// Ceilings that make the probes of time and memory short.
 pub const SMALL: &str = "[limits]\nwall_time = '600ms'\ncpu_time = '400ms'\nmemory = '96MiB'\ndisk = '8MiB'\nfile_size = '2MiB'\n";
+/// The like, as options.
+pub const SMALLER: &str = "--wall-time 2s --cpu-time 600ms --memory 96MiB --disk 8MiB --file-size 2MiB";
 
 pub struct Verified {
     ran: Ran,
@@ -108,8 +110,7 @@ fn verify_the_other_built_in_profiles(f: &Fixture, options: &[&str]) {
 
 /// Every probe runs. The ceilings that are scaled down here are those that `python` has, and verifies at full size.
 fn the_other_built_in_profiles_verify(f: &Fixture) {
-    let smaller = "--wall-time 2s --cpu-time 600ms --memory 96MiB --disk 8MiB --file-size 2MiB";
-    verify_the_other_built_in_profiles(f, &smaller.split(' ').collect::<Vec<_>>());
+    verify_the_other_built_in_profiles(f, &SMALLER.split(' ').collect::<Vec<_>>());
 }
 
 fn the_other_built_in_profiles_verify_at_full_size(f: &Fixture) {

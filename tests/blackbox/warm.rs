@@ -11,7 +11,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Stdio};
 
 crate::cases![
-    the_corpus_passes: "$QHARDEN_TEST_DATA" "/usr/lib/python3/dist-packages/numpy",
+    the_corpus_passes: "long" "$QHARDEN_TEST_DATA" "/usr/lib/python3/dist-packages/numpy",
     cpythons_tests_end_as_they_do_cold: "$QHARDEN_TEST_SLOW" "$QHARDEN_TEST_DATA" "/usr/lib/python3.11/test/test_re.py",
     wrong_and_hostile_tasks_get_their_status,
     a_program_cannot_tell_the_difference,

@@ -81,19 +81,20 @@ impl Folder<'_> {
         }
     }
 
-    /// A private folder has its own size. On the host, each command could add what it writes before it is stopped.
-    pub(super) fn require_bounds(&self) -> Result<()> {
-        if self.plan.root.is_some() {
-            return Ok(());
-        }
-        let cause = match held_by(self.top, self.plan).cannot("measure the workspace")? {
+    /// Returns what it holds. A private folder has its own size. On the host, each command could add what it writes before it is stopped.
+    pub(super) fn require_bounds(&self) -> Result<u64> {
+        // A running command can move a folder from under one walk.
+        let mut walks = (0..30).map(|_| held_by(self.top, self.plan));
+        let held = walks.find(|held| *held != Ok(u64::MAX)).unwrap_or(Ok(u64::MAX));
+        let cause = match held.cannot("measure the workspace")? {
+            held if self.plan.root.is_some() => return Ok(held),
             u64::MAX => {
                 "has a folder that is closed, or more than 64 deep, so limits.disk cannot be kept".to_owned()
             }
             held if held > self.plan.run.backstops.scratch_bytes => {
                 format!("holds {}, far past limits.disk", Limit::Disk.unit().rounded(held))
             }
-            _ => return Ok(()),
+            held => return Ok(held),
         };
         let entries =
             fs::read_dir(format!("/proc/self/fd/{}", self.top.as_raw_fd())).into_iter().flatten().flatten();
@@ -103,15 +104,16 @@ impl Folder<'_> {
 
     /// Refuses what would take the workspace past a ceiling.
     pub(super) fn require_room(&self, name: &Path, length: u64) -> Result<()> {
-        self.require_bounds()?;
-        let held = self.acting("put", name, || {
-            let replaced = self
+        let held = self.require_bounds()?;
+        let replaced = self.acting("put", name, || {
+            let old = self
                 .parent(name)
                 .and_then(|(folder, last)| fstatat(folder, last, AtFlags::AT_SYMLINK_NOFOLLOW));
-            Ok(held_by(self.top, self.plan)?
-                .saturating_sub(replaced.map_or(0, |old| old.st_blocks as u64 * 512)))
+            Ok(old.map_or(0, |old| old.st_blocks as u64 * 512))
         })?;
-        for (limit, wanted) in [(Limit::FileSize, length), (Limit::Disk, held.saturating_add(length))] {
+        for (limit, wanted) in
+            [(Limit::FileSize, length), (Limit::Disk, held.saturating_sub(replaced).saturating_add(length))]
+        {
             let ceiling = self.plan.run.limits[limit];
             if wanted > ceiling {
                 let (key, [wanted, ceiling]) =
