@@ -80,8 +80,7 @@ fn humaneval_gives_a_small_profile_that_verifies(f: &Fixture) {
     f.python(&["-p", "out.toml"], "assert 1 == 2, 'wrong'")
         .is(1, "failed")
         .says(&["Traceback", "assert 1 == 2"]);
-    let verified =
-        f.finish(f.qharden(&["verify", "-p", "out.toml"]).args(crate::verify::SMALLER.split(' ')));
+    let verified = f.finish(f.qharden(&["verify", "-p", "out.toml"]).args(crate::verify::SMALLER.split(' ')));
     assert_eq!(verified.code, Some(0), "{}", verified.stdout);
 }
 
