@@ -13,8 +13,10 @@ import os
 import select
 import subprocess
 import tempfile
+import threading
 import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from ._binary import binary
@@ -22,6 +24,20 @@ from ._result import QhardenError
 
 Report = dict[str, Any]
 _POLL_MS = 200
+
+# Popen itself waits for a pipe to be closed, so no fork may come while it is under way.
+_spawning = threading.RLock()
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
+)
+
+
+def spawn(words: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    try:
+        with _spawning:
+            return subprocess.Popen(words, **options)
+    except OSError as cause:
+        raise QhardenError(f"cannot start qharden: {cause}") from cause
 
 
 def encode(task: Mapping[str, Any]) -> bytes:
@@ -76,42 +92,31 @@ def command(options: Sequence[str], jobs: int) -> list[str]:
 
 
 def run_one(options: Sequence[str], task: bytes) -> Report:
-    with _streams(task) as streams:
+    with _streams(task) as streams, spawn(command(options, 1), **streams) as process:
         try:
-            return _only_report(
-                streams, subprocess.run(command(options, 1), check=False, **streams).returncode
-            )
-        except OSError as cause:
-            raise QhardenError(f"cannot start qharden: {cause}") from cause
+            return _only_report(streams, process.wait())
+        finally:
+            process.terminate()
 
 
 async def run_one_async(options: Sequence[str], task: bytes) -> Report:
-    with _streams(task) as streams:
+    with (
+        _streams(task) as streams,
+        spawn(command(options, 1), **streams) as process,
+        ThreadPoolExecutor(1) as waiter,
+    ):
         try:
-            process = await asyncio.create_subprocess_exec(*command(options, 1), **streams)
-        except OSError as cause:
-            raise QhardenError(f"cannot start qharden: {cause}") from cause
-        try:
-            return _only_report(streams, await process.wait())
+            return _only_report(streams, await asyncio.wrap_future(waiter.submit(process.wait)))
         finally:
-            if process.returncode is None:
-                process.terminate()
-                await process.wait()
+            process.terminate()
 
 
 def run_many(options: Sequence[str], tasks: Iterator[bytes], jobs: int) -> Generator[Report, None, None]:
     """Yields in the order of `tasks`, each of which must have its position as its id."""
     with tempfile.TemporaryFile() as stderr:
-        try:
-            process = subprocess.Popen(
-                command(options, jobs),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                bufsize=0,
-            )
-        except OSError as cause:
-            raise QhardenError(f"cannot start qharden: {cause}") from cause
+        process = spawn(
+            command(options, jobs), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, bufsize=0
+        )
         owner = os.getpid()
         try:
             yield from _exchange(process, tasks, jobs, stderr)

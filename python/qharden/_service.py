@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from ._process import failure
+from ._process import failure, spawn
 from ._result import QhardenError
 
 _all: weakref.WeakSet[Service] = weakref.WeakSet()
@@ -33,20 +33,17 @@ class Service:
             ours.settimeout(None)
         self._readers = [open(ours.fileno(), "rb", closefd=False) for ours in self.sockets]  # noqa: SIM115
         self._stderr: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            with theirs[0], theirs[1]:
-                for end in theirs:
-                    end.settimeout(None)
-                # In a session of its own, so that Ctrl-C at a prompt does not end it.
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=theirs[0].fileno(),
-                    stdout=theirs[1].fileno(),
-                    stderr=self._stderr,
-                    start_new_session=True,
-                )
-        except OSError as cause:
-            raise QhardenError(f"cannot start qharden: {cause}") from cause
+        with theirs[0], theirs[1]:
+            for end in theirs:
+                end.settimeout(None)
+            # In a session of its own, so that Ctrl-C at a prompt does not end it.
+            self._process = spawn(
+                command,
+                stdin=theirs[0].fileno(),
+                stdout=theirs[1].fileno(),
+                stderr=self._stderr,
+                start_new_session=True,
+            )
         self._finalizer = weakref.finalize(
             self, _end, self._process, [*self._readers, *self.sockets, self._stderr]
         )

@@ -131,6 +131,35 @@ def test_threads_and_forks_do_not_disturb_each_other():
     )
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: Sandbox().run(""),
+        lambda: asyncio.run(Sandbox().run_async("")),
+        lambda: list(Sandbox().map([""])),
+        lambda: Sandbox().workspace().close(),
+    ],
+)
+def test_a_fork_in_the_middle_of_a_start_does_not_hold_it_up(monkeypatch, call):
+    pipe, sleepers = os.pipe, []
+
+    def pipe_and_fork():
+        ends = pipe()
+        sleepers.append(forker.submit(lambda: os.fork() or time.sleep(20) or os._exit(0)))
+        time.sleep(0.1)
+        return ends
+
+    with ThreadPoolExecutor(1) as forker:
+        forker.submit(int).result()
+        monkeypatch.setattr(os, "pipe", pipe_and_fork)
+        call()
+    pids = [sleeper.result() for sleeper in sleepers]
+    for pid in pids:
+        os.kill(pid, 9)
+    assert {os.waitpid(pid, 0)[1] for pid in pids} == {9}
+
+
 def test_no_descriptor_is_leaked():
     before = len(os.listdir("/proc/self/fd"))
     assert [echo(1) for _ in range(3)] == [2] * 3
