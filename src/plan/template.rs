@@ -18,9 +18,11 @@ use std::sync::Arc;
 /// Where in its scratch folder the template finds the module that takes it over.
 pub(crate) const HOOK_FOLDER: &str = ".qharden";
 
-/// What forking, and a fork's recipe, need beyond what Python does.
-const CALLS: &str = "capset chdir clone close close_range dup3 getdents64 getppid getsockname getsockopt ioctl keyctl \
-    landlock_restrict_self prctl prlimit64 read recvmsg rt_sigaction sched_yield seccomp setns setpgid setsid unshare wait4 write";
+/// What the module that takes Python over needs, and a fork's recipe. A learned profile allows few of them.
+const CALLS: &str = "capset chdir clone close close_range dup2 dup3 exit_group fcntl fstat fstatfs futex getdents64 getpid \
+    getppid getrandom getsockname getsockopt gettid ioctl keyctl landlock_restrict_self lseek lstat madvise mmap mprotect \
+    mremap munmap newfstatat openat prctl pread64 prlimit64 read readlink readlinkat recvmsg rt_sigaction rt_sigprocmask \
+    sched_yield seccomp sendto set_robust_list setns setpgid setsid stat statfs statx unshare wait4 write";
 
 impl Plan {
     /// Why this plan's programs cannot start warm on this host.
@@ -41,6 +43,9 @@ impl Plan {
             routes.any(|route| self.view.writable().any(|folder| folder.starts_with(&route.real)))
         };
         policy.grants.retain(|grant, _| grant.access != Access::Write && !holds_writable(grant));
+        // It loads ctypes, which the profile may only let be read. A fork gets the task's own mounts.
+        let runnable = |(grant, origin)| (Grant { access: Access::Execute, ..grant }, origin);
+        policy.grants = std::mem::take(&mut policy.grants).into_iter().map(runnable).collect();
         (policy.egress, policy.posture) = (Default::default(), Some(Posture::Hardened));
         let rules = &mut Arc::make_mut(&mut policy.syscalls).rules;
         rules.extend(CALLS.split_whitespace().map(|call| (call, vec![Rule::default()])));

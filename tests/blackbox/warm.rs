@@ -22,6 +22,7 @@ crate::cases![
     a_dead_template_is_replaced_and_a_live_one_dies_with_the_batch,
     a_preload_is_sandboxed_and_must_be_fit_for_forking,
     what_cannot_start_warm_starts_cold_and_says_so,
+    a_learned_profile_starts_warm_and_stays_as_tight,
     the_probes_hold,
     a_layer_that_a_fork_lacks_is_noticed: "debug build",
 ];
@@ -304,6 +305,20 @@ fn what_cannot_start_warm_starts_cold_and_says_so(f: &Fixture) {
     ran.says(&["cold", "confined"]);
     let ran = f.finish(&mut f.qharden(&["verify", "--warm", "-p", "python", "--posture", "confined"]));
     assert_ne!(ran.says(&["nothing starts warm"]).code, Some(0));
+}
+
+fn a_learned_profile_starts_warm_and_stays_as_tight(f: &Fixture) {
+    let learned = f.finish(&mut f.qharden(&["learn", "-o", "out.toml", &f.file("a.py", "print(1)")]));
+    assert_eq!(learned.code, Some(0), "{learned:#?}");
+    let programs =
+        ["print(1)", "1 / 0", "import os; os.setpgrp()", "import os; os.statvfs('/')", "import _json"];
+    let tasks = numbered(programs.map(|code| json!(code)));
+    let cold = same_as_cold(f, &["-p", "out.toml"], &tasks, &["status", "stdout", "denials"]);
+    assert_eq!(
+        Vec::from_iter(cold.values().map(|result| &result["status"])),
+        ["ok", "failed", "denied", "denied", "failed"]
+    );
+    verify(f, &["--warm", "-p", "out.toml", "--only", "file,exec,syscall,filter"]).exits(0);
 }
 
 fn the_probes_hold(f: &Fixture) {

@@ -59,7 +59,8 @@ impl Warm {
         let hook = Path::new(HOOK_FOLDER);
         let mut job = Job::script(
             SCRIPT,
-            "raise SystemExit('its command has -E, -I or -S, so it cannot be taken over')",
+            // Reached only if the module has not taken over, and then it says why.
+            "import _socket, ctypes; raise SystemExit('its command has -E, -I or -S, so it cannot be taken over')",
         )
         .file(hook.join("sitecustomize.py"), include_str!("sitecustomize.py"))
         .file(hook.join("preload"), policy.preload.join("\n"));
