@@ -16,6 +16,7 @@ crate::cases![
     wrong_and_hostile_tasks_get_their_status,
     a_program_cannot_tell_the_difference,
     a_program_ends_as_it_does_cold,
+    a_program_ends_as_it_does_cold_in_a_later_python: "$QHARDEN_TEST_PYTHON",
     a_task_finds_nothing_of_an_earlier_or_concurrent_one,
     the_template_never_holds_a_tasks_text,
     random_generators_are_reseeded: "/usr/lib/python3/dist-packages/numpy",
@@ -114,6 +115,14 @@ fn a_program_cannot_tell_the_difference(f: &Fixture) {
 }
 
 fn a_program_ends_as_it_does_cold(f: &Fixture) {
+    compare_endings(f, &[]);
+}
+
+fn a_program_ends_as_it_does_cold_in_a_later_python(f: &Fixture) {
+    compare_endings(f, &["--interpreter", &std::env::var("QHARDEN_TEST_PYTHON").unwrap()]);
+}
+
+fn compare_endings(f: &Fixture, options: &[&str]) {
     let unflushed = "out = open(1, 'w', closefd=False); out.write('late')";
     let noisy = "class Noisy:\n def __del__(self): print('gone')\n";
     let programs = [
@@ -146,7 +155,7 @@ fn a_program_ends_as_it_does_cold(f: &Fixture) {
         &format!("{noisy}one = Noisy(); one.cycle = one"),
         &format!("{noisy}one = Noisy(); import typing; typing.List[Noisy]"),
     ];
-    let cold = same_as_cold(f, &[], &numbered(programs.map(|code| json!(code))), WHOLE);
+    let cold = same_as_cold(f, options, &numbered(programs.map(|code| json!(code))), WHOLE);
     assert!(["late", "gone\n"].iter().all(|text| cold.values().any(|result| result["stdout"] == *text)));
 }
 

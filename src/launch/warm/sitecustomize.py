@@ -205,9 +205,9 @@ class Inheritance:
 
     def set_aside(self) -> None:
         names, witness = main_globals.pop(), Witness()
-        # Python removes these two once the script is over, unless SystemExit has cut that short.
+        # Python removes these two once the script is over. Up to 3.12, SystemExit cuts that short, and so shows.
         self.has_succeeded = (
-            sys.version_info < (3, 14)
+            sys.version_info < (3, 13)
             and "__file__" not in names
             and "__cached__" not in names
             and "__loader__" in names
