@@ -191,9 +191,7 @@ fn a_task_finds_nothing_of_an_earlier_or_concurrent_one(f: &Fixture) {
     assert_eq!(live.run(&look)["stdout"], "[]\n");
 
     live.send(&format!("{leave}libc.prctl(15, b'has-left'); time.sleep(9)"));
-    eventually("it has left its traces", || {
-        live.descendants().iter().any(|process| process.stat().is_ok_and(|stat| stat.comm == "has-left"))
-    });
+    eventually("it has left its traces", || live.has_process_named("has-left"));
     assert_eq!(live.run(&look)["stdout"], "[]\n");
 }
 
@@ -233,6 +231,11 @@ impl Live {
     #[track_caller]
     fn run(&mut self, code: &str) -> Value {
         self.send(code);
+        self.receive()
+    }
+
+    #[track_caller]
+    fn receive(&mut self) -> Value {
         let result = serde_json::from_str(&(&mut self.results).lines().next().unwrap().unwrap()).unwrap();
         assert!(is_warm(&result) && result["status"] == "ok" && result["id"] == self.sent, "{result:#}");
         result
@@ -240,6 +243,10 @@ impl Live {
 
     fn descendants(&self) -> Vec<Process> {
         crate::fixture::descendants(self.child.id() as i32)
+    }
+
+    fn has_process_named(&self, name: &str) -> bool {
+        self.descendants().iter().any(|process| process.stat().is_ok_and(|stat| stat.comm == name))
     }
 
     /// Between tasks, the one Python.
@@ -264,7 +271,10 @@ fn a_dead_template_is_replaced_and_a_live_one_dies_with_the_batch(f: &Fixture) {
     let first = live.template().pid;
     live.run("import os, signal; signal.signal(15, signal.SIG_IGN); os.killpg(0, 15)");
     assert_eq!(live.template().pid, first);
+    live.send("import ctypes, time; ctypes.CDLL(None).prctl(15, b'under-way'); time.sleep(1)");
+    eventually("it runs", || live.has_process_named("under-way"));
     kill(nix::unistd::Pid::from_raw(first), Signal::SIGKILL).unwrap();
+    live.receive();
     live.run("pass");
     let second = live.template();
     assert_ne!(second.pid, first);
