@@ -48,7 +48,7 @@ pub(crate) fn examine(named_cgroup: Option<PathBuf>) -> Result<Diagnosis> {
     policy.cgroup = named_cgroup;
     let (started, landlock_abi) = (start(&policy), Host::detect().ok().and_then(|host| host.landlock_abi));
     let plan = started.as_ref().ok().map(Sandbox::plan);
-    let lacking = |lack: Lack, present: &str| match (host::known_lacks()[lack as usize], &tried) {
+    let lacking = |lack: Lack, present: &str| match (host::lacks::known()[lack as usize], &tried) {
         (Some(cause), _) => Err(cause.to_owned()),
         (None, Err(_)) => Err("not known, since no run could start".to_owned()),
         (None, Ok(())) => Ok(present.to_owned()),

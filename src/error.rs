@@ -1,6 +1,7 @@
 //! qharden's own failures. What the sandboxed program does is never an [`Error`].
 
 use crate::place::Place;
+use nix::errno::Errno;
 use std::fmt;
 
 /// Whose problem an [`Error`] is.
@@ -26,6 +27,8 @@ pub struct Error {
     pub(crate) lack: Option<Lack>,
     /// Set if nothing has run, and another template may work.
     pub(crate) blames_template: bool,
+    /// Set if the host was short of something, so that a later try, beside fewer runs, may work.
+    pub(crate) is_passing: bool,
     /// The message begins with it.
     pub(crate) place: Option<Box<Place>>,
 }
@@ -43,11 +46,15 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { kind, message, lack: None, blames_template: false, place: None }
+        Self { kind, message, lack: None, blames_template: false, is_passing: false, place: None }
     }
 
     pub(crate) fn showing(self, lack: Option<Lack>) -> Self {
         Self { lack, ..self }
+    }
+
+    pub(crate) fn passing(self, is_passing: bool) -> Self {
+        Self { is_passing, ..self }
     }
 
     pub(crate) fn input(message: impl Into<String>) -> Self {
@@ -84,7 +91,11 @@ pub(crate) trait Context<T> {
 
 impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
     fn cannot(self, doing: &str) -> Result<T> {
-        self.map_err(|cause| Error::host(format!("cannot {doing}: {}", describe(cause))))
+        self.map_err(|cause| {
+            let cause = cause.into();
+            let is_passing = cause.raw_os_error().is_some_and(|code| may_pass(Errno::from_raw(code)));
+            Error::host(format!("cannot {doing}: {}", describe(cause))).passing(is_passing)
+        })
     }
 }
 
@@ -92,7 +103,17 @@ impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
 pub(crate) fn describe(cause: impl Into<std::io::Error>) -> String {
     let cause = cause.into();
     match cause.raw_os_error() {
-        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
+        Some(code) => Errno::from_raw(code).desc().to_owned(),
         None => cause.to_string(),
     }
+}
+
+/// Whether a call has failed for want of descriptors or memory, which says nothing of what it was about.
+pub(crate) fn is_shortage(errno: Errno) -> bool {
+    matches!(errno, Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM | Errno::ENOBUFS)
+}
+
+/// The same, or for want of processes, namespaces or space.
+pub(crate) fn may_pass(errno: Errno) -> bool {
+    is_shortage(errno) || matches!(errno, Errno::EAGAIN | Errno::ENOSPC | Errno::EUSERS | Errno::ETOOMANYREFS)
 }

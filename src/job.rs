@@ -80,6 +80,11 @@ impl Job {
         if content.len() as u64 > LARGEST_SCRIPT {
             return Err(Error::input(format!("the script {} is larger than 64MiB", quoted(path))));
         }
+        // javac and node know these only in lower case.
+        let known = ["java", "mjs", "cjs"]
+            .into_iter()
+            .find(|known| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(known)));
+        let path = known.map_or_else(|| path.to_owned(), |known| path.with_extension(known));
         Ok(Self::script(path.file_name().unwrap_or_default(), content))
     }
 

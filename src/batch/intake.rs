@@ -55,7 +55,7 @@ impl Done {
         match self.inputs_by_id.remove(&self.hasher.hash_one(&id)) {
             Some(earlier) if earlier != input => Err(Error::input(format!(
                 "line {line}: the task {}, or whether it can run, has changed since its result was made; \
-                 remove that result, or start over with --force",
+                 remove that result (`--retry error` does, if it is an error), or start over with --force",
                 quoted(id)
             ))),
             earlier => Ok(earlier.is_some()),

@@ -1,5 +1,6 @@
 //! `batch`: a stream of tasks in, a fresh sandbox for each, and a stream of results out.
 
+pub(crate) mod capacity;
 mod csv_rows;
 pub(crate) mod html;
 pub(crate) mod intake;
@@ -14,25 +15,31 @@ use crate::policy::limits::Limit;
 use crate::report::Status;
 use crate::task::{self, Task, Whitespace};
 use crate::workers;
+use capacity::Throttle;
 use intake::{Entry, Intake};
 use profiles::Profiles;
 use record::Record;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 pub(crate) struct Batch<'a> {
     pub(crate) profiles: &'a Profiles,
     pub(crate) whitespace: Whitespace,
     pub(crate) jobs: usize,
     pub(crate) interrupt: BorrowedFd<'a>,
+    /// Is told of each shortage that has a task run again.
+    pub(crate) on_shortage: &'a (dyn Fn(&Error) + Sync),
 }
 
 impl Batch<'_> {
     /// Gives each result to `keep` as it is ready. A task that is interrupted has none.
     pub(crate) fn run(&self, intake: Intake, keep: impl Fn(Record) -> Result<()> + Sync) -> Result<()> {
+        let (throttle, is_hopeless) = (Throttle::new(self.jobs), AtomicBool::new(false));
         workers::for_each(intake, self.jobs, |entry| {
             let record = match entry? {
-                Entry::Task(task) => self.run_task(&task),
+                Entry::Task(task) => self.run_patiently(&task, &throttle, &is_hopeless),
                 Entry::Bad(record) => *record,
             };
             match crate::sys::fd::is_readable(self.interrupt) {
@@ -42,19 +49,41 @@ impl Batch<'_> {
         })
     }
 
-    fn run_task(&self, task: &Task) -> Record {
-        let mut record = Record::of_task(task, self.profiles.settings(task.language));
-        let ran = self.profiles.with_sandbox(task, |sandbox| {
+    /// A shortage of the host becomes a task's result only if it lasts while the task runs alone. `is_hopeless` spares the
+    /// next task the wait for its end.
+    fn run_patiently(&self, task: &Task, throttle: &Throttle, is_hopeless: &AtomicBool) -> Record {
+        const MOST_TRIES: usize = 32;
+        let record = Record::of_task(task, self.profiles.settings(task.language));
+        let (mut pauses_ms, mut tries) = ([20, 100, 500, 2000].into_iter(), 1..);
+        loop {
+            let turn = throttle.take_turn();
+            let error = match self.run_task(task) {
+                Ok((outcome, used)) => {
+                    is_hopeless.store(false, Relaxed);
+                    return Record { starved: self.was_starved(&outcome), used, ..record.with(outcome) };
+                }
+                Err(error) if error.is_passing && tries.next() < Some(MOST_TRIES) => error,
+                Err(error) => return record.failing(&error),
+            };
+            (self.on_shortage)(&error);
+            if !turn.back_off() {
+                let Some(pause) = pauses_ms.next().filter(|_| !is_hopeless.load(Relaxed)) else {
+                    is_hopeless.store(true, Relaxed);
+                    return record.failing(&error);
+                };
+                std::thread::sleep(Duration::from_millis(pause));
+            }
+        }
+    }
+
+    fn run_task(&self, task: &Task) -> Result<(Outcome, BTreeMap<Limit, f64>)> {
+        self.profiles.with_sandbox(task, |sandbox| {
             let token = task::new_token()?;
             let mut outcome = sandbox.run_until(&task.job(&token), Some(self.interrupt))?;
             task.oracle(&token).judge(&mut outcome, Some(self.whitespace));
-            record.used = shares(&outcome, &sandbox.plan().run.limits);
-            Ok(outcome)
-        });
-        match ran {
-            Ok(outcome) => Record { starved: self.was_starved(&outcome), ..record.with(outcome) },
-            Err(error) => record.failing(&error),
-        }
+            let used = shares(&outcome, &sandbox.plan().run.limits);
+            Ok((outcome, used))
+        })
     }
 
     fn was_starved(&self, outcome: &Outcome) -> bool {

@@ -15,7 +15,7 @@ struct Choice {
     policy: Policy,
     settings: OnceLock<String>,
     /// Made when a task first needs it, since a host need not have every language.
-    sandbox: OnceLock<Result<Sandbox>>,
+    sandbox: OnceLock<Sandbox>,
 }
 
 pub(crate) struct Profiles {
@@ -47,7 +47,7 @@ impl Profiles {
         let obstacle = sandbox.plan().why_not_warm();
         self.warm =
             obstacle.is_none().then(|| Warm::start(&sandbox, Purpose::Scripts, interrupt)).transpose()?;
-        choice.sandbox = Ok(sandbox.forking_from(self.warm.as_ref())).into();
+        choice.sandbox = sandbox.forking_from(self.warm.as_ref()).into();
         Ok(obstacle)
     }
 
@@ -58,6 +58,18 @@ impl Profiles {
             let packages = built.map(|built| built.packages.join(" ")).unwrap_or_default();
             short_digest(format!("{} {}{packages}", choice.policy.sha256(), self.whitespace as u8))
         }))
+    }
+
+    /// The highest `processes` ceiling that a step of a task can have.
+    pub(crate) fn most_processes(&self) -> u64 {
+        let steps = self.choices.values().flat_map(|Choice { policy, .. }| {
+            policy.compile.iter().map(|compile| &compile.limits).chain([&policy.limits])
+        });
+        steps
+            .map(|limits| limits[Limit::Processes])
+            .chain(self.allowed.get(&Limit::Processes).copied())
+            .max()
+            .unwrap_or(1)
     }
 
     pub(super) fn usual_language(&self) -> Language {
@@ -106,6 +118,10 @@ impl Profiles {
 
 impl Choice {
     fn sandbox(&self) -> Result<&Sandbox> {
-        self.sandbox.get_or_init(|| Sandbox::new(&self.policy)).as_ref().map_err(Error::clone)
+        // A failure is not kept, since it may be a passing one.
+        match self.sandbox.get() {
+            Some(sandbox) => Ok(sandbox),
+            None => Sandbox::new(&self.policy).map(|sandbox| self.sandbox.get_or_init(|| sandbox)),
+        }
     }
 }

@@ -6,10 +6,13 @@ use crate::error::{Error, Result, describe};
 use crate::text::{escape_json, quoted};
 use nix::fcntl::{Flock, FlockArg};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+const IN_USE: &str = "another batch is writing it";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -31,7 +34,7 @@ pub(crate) struct Results {
     /// Two batches that resumed one file would each run the same tasks.
     _lock: Option<Flock<File>>,
     /// After a torn write, any other would be joined to it.
-    has_failed: bool,
+    failure: Option<Error>,
 }
 
 fn csv_line(cells: Vec<String>) -> Vec<u8> {
@@ -49,16 +52,16 @@ fn lock(file: &File) -> io::Result<Flock<File>> {
             Err((_, errno)) => return Err(errno.into()),
         }
     }
-    Err(io::Error::other("another batch is writing it"))
+    Err(io::Error::other(IN_USE))
 }
 
 impl Results {
-    /// `earlier` is given each result that the file has, and can refuse it. Without `path` they go to stdout.
+    /// `earlier` is given each result that the file has, and says whether it stays. Without `path` they go to stdout.
     pub(crate) fn open(
         path: Option<&Path>,
         format: Format,
         choice: IfItExists,
-        earlier: impl FnMut(Record) -> Result<()>,
+        mut earlier: impl FnMut(Record) -> Result<bool>,
     ) -> Result<Self> {
         let name = path.unwrap_or(Path::new("stdout")).to_owned();
         let failed = |cause| Error::input(format!("cannot write {}: {}", quoted(&name), describe(cause)));
@@ -71,7 +74,12 @@ impl Results {
         let file = file.map_err(failed)?;
         let is_kept = path.is_some() && file.metadata().map_err(failed)?.is_file();
         let lock = is_kept.then(|| lock(&file)).transpose().map_err(failed)?;
-        let mut results = Self { file, name: name.clone(), format, _lock: lock, has_failed: false };
+        // The batch that held the lock may have put another file in this one's place.
+        if is_kept && file.metadata().map_err(failed)?.nlink() == 0 {
+            return Err(failed(io::Error::other(IN_USE)));
+        }
+        let mut results = Self { file, name: name.clone(), format, _lock: lock, failure: None };
+        let mut dropped = Vec::new();
         let whole = match choice {
             _ if !is_kept || results.file.metadata().map_err(failed)?.len() == 0 => 0,
             IfItExists::Refuse => {
@@ -81,9 +89,12 @@ impl Results {
                 )));
             }
             IfItExists::Replace => 0,
-            IfItExists::Resume => results.read_back(earlier)?,
+            IfItExists::Resume => results.read_back(|record, place| {
+                earlier(record).map(|stays| dropped.extend((!stays).then_some(place)))
+            })?,
         };
         is_kept.then(|| results.file.set_len(whole)).transpose().map_err(failed)?;
+        (!dropped.is_empty()).then(|| results.cut_out(&dropped)).transpose().map_err(failed)?;
         if format == Format::Csv && whole == 0 {
             results.write(&csv_line(csv_rows::header()))?;
         }
@@ -100,24 +111,45 @@ impl Results {
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        let written = if self.has_failed {
-            Err(io::Error::other("an earlier write failed"))
-        } else {
-            self.file.write_all(bytes)
-        };
-        self.has_failed = written.is_err();
-        let advice = if self._lock.is_some() {
-            "; what is written is kept, and --resume goes on from there"
-        } else {
-            ""
-        };
-        written.map_err(|cause| {
-            Error::host(format!("cannot write to {}: {}{advice}", quoted(&self.name), describe(cause)))
-        })
+        if self.failure.is_none()
+            && let Err(cause) = self.file.write_all(bytes)
+        {
+            let advice = self
+                ._lock
+                .as_ref()
+                .map_or("", |_| "; what is written is kept, and --resume goes on from there");
+            self.failure = Some(Error::host(format!(
+                "cannot write to {}: {}{advice}",
+                quoted(&self.name),
+                describe(cause)
+            )));
+        }
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Returns how many bytes are whole results.
-    fn read_back(&self, mut earlier: impl FnMut(Record) -> Result<()>) -> Result<u64> {
+    /// Puts a copy without these parts in the file's place, so that a kill leaves the one or the other.
+    fn cut_out(&mut self, parts: &[Range<u64>]) -> io::Result<()> {
+        let real = self.name.canonicalize()?;
+        let temporary = real.with_file_name(format!(".qharden-{:016x}", crate::sys::random()?));
+        let mut copy = File::options().append(true).create_new(true).mode(0o600).open(&temporary)?;
+        let mut fill = || {
+            let (lock, mut start) = (lock(&copy)?, 0);
+            for part in parts.iter().cloned().chain([u64::MAX..u64::MAX]) {
+                self.file.seek(SeekFrom::Start(start))?;
+                io::copy(&mut (&self.file).take(part.start - start), &mut copy)?;
+                start = part.end;
+            }
+            copy.set_permissions(self.file.metadata()?.permissions())?;
+            copy.sync_all()?;
+            std::fs::rename(&temporary, &real).map(|()| lock)
+        };
+        self._lock = Some(fill().inspect_err(|_| _ = std::fs::remove_file(&temporary))?);
+        self.file = copy;
+        Ok(())
+    }
+
+    /// Returns how many bytes are whole results. `earlier` is given each with its place.
+    fn read_back(&self, mut earlier: impl FnMut(Record, Range<u64>) -> Result<()>) -> Result<u64> {
         let failed = |cause| Error::input(format!("cannot read {}: {}", quoted(&self.name), describe(cause)));
         let foreign = |line: u64| {
             Error::input(format!(
@@ -143,7 +175,7 @@ impl Results {
                     }
                     // After a power cut, the end of a file can be zeroes.
                     _ if end > length && (starts_well(whole) || line.iter().all(|byte| *byte == 0)) => break,
-                    Ok(record) if end <= length => earlier(record)?,
+                    Ok(record) if end <= length => earlier(record, whole..end)?,
                     _ if line.trim_ascii().is_empty() => {}
                     _ => return Err(foreign(number)),
                 }
@@ -160,7 +192,7 @@ impl Results {
             let (end, mut last) = (reader.position().byte(), [0]);
             let is_ended = self.file.read_exact_at(&mut last, end - 1).is_ok() && last == *b"\n";
             match csv::StringRecord::from_byte_record(row.clone()).ok().as_ref().and_then(csv_rows::record) {
-                Some(record) if is_ended => earlier(record)?,
+                Some(record) if is_ended => earlier(record, whole..end)?,
                 _ if whole == 0 && is_ended => {}
                 _ if end == length => break,
                 _ => return Err(foreign(row.position().map_or(0, csv::Position::line))),

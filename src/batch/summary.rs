@@ -171,7 +171,7 @@ impl Summary {
         let Self { starved, errors, .. } = self;
         let advice = || {
             format!(
-                "{} met wall_time with little CPU time on a busy host, so run them again with a lower -j: {}",
+                "{} met wall_time with little CPU time on a busy host, so run them again with a lower -j and `--resume --retry starved`: {}",
                 starved.count,
                 starved.listed()
             )

@@ -7,7 +7,7 @@ use crate::plan::invocation::Command;
 use crate::plan::layers::Layer;
 use crate::plan::{HOST_NAME, INNER_USER, Plan};
 use crate::sys::process::{self, Ending};
-use crate::sys::{self, identity, syscall};
+use crate::sys::{self, identity, syscall, writes::Writes};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -43,6 +43,25 @@ struct Ready {
     children: OwnedFd,
     scratch: Scratch,
     fork: Cell<Option<warm::Request>>,
+    /// Init's own /proc/PID/io, to which each child that it reaps is added.
+    writes: Option<OwnedFd>,
+    /// The most bytes that one reaped process of this step has had resident.
+    largest_resident: Cell<u64>,
+}
+
+impl Ready {
+    fn note_resident(&self, bytes: u64) {
+        self.largest_resident.set(self.largest_resident.get().max(bytes));
+    }
+
+    fn end_all_processes(&self, plan: &Plan) {
+        self.note_resident(sweep::end_all_processes(plan));
+    }
+
+    fn tell_writes(&self, setup: &Setup) -> Result<(), Failure> {
+        let tell = |file: &OwnedFd| setup.tell(Message::Reaped(Writes::read(file.as_fd())?), None);
+        self.writes.as_ref().map_or(Ok(()), tell).during(Stage::Supervise)
+    }
 }
 
 fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<Ready, Failure> {
@@ -53,11 +72,20 @@ fn set_up(prepared: &Prepared, trees: &mut [Option<OwnedFd>]) -> Result<Ready, F
     let ready = network::enter_after(plan, || {
         let fork = setup.warm.as_ref().map(warm::Request::send).transpose().during(Stage::Template)?.into();
         let children = become_init(plan)?;
+        // Once init has closed itself to others, it could not open this either.
+        let open_writes = || open(c"/proc/self/io", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok();
+        let writes = plan.writes_to_host().then(open_writes).flatten();
         // Grants are opened while init is still the caller, who can enter a 0700 home.
         root::open_grants(plan, trees)?;
         expect(setup, Order::Proceed)?;
         change_user(setup).during(Stage::Identity)?;
-        Ok(Ready { children, scratch: root::enter(setup, trees)?, fork })
+        Ok(Ready {
+            children,
+            scratch: root::enter(setup, trees)?,
+            fork,
+            writes,
+            largest_resident: Cell::new(0),
+        })
     })?;
     root::finish_proc(plan)?;
     network::open_door_to_proxy(setup).during(Stage::Proxy)?;
@@ -116,16 +144,16 @@ fn share_sysv_tables(setup: &Setup) -> nix::Result<()> {
     Ok(())
 }
 
-fn run_steps(prepared: &Prepared, Ready { children, scratch, fork }: &Ready) -> Result<(), Failure> {
-    let setup = prepared.setup;
+fn run_steps(prepared: &Prepared, ready: &Ready) -> Result<(), Failure> {
+    let (setup, Ready { children, scratch, fork, .. }) = (prepared.setup, ready);
     let tell = |message: Message| setup.tell(message, None).during(Stage::Supervise);
     for (index, (command, argv)) in setup.invocation.commands.iter().zip(&prepared.arguments).enumerate() {
         if index > 0 {
             expect(setup, Order::Proceed)?;
         }
         let backstops = &command.step.backstops;
-        let (scratch_bytes, scratch_files) =
-            scratch.resize(backstops, setup.scratch.continues()).during(Stage::SizeScratch)?;
+        let (scratch_bytes, scratch_files) = scratch.resize(setup, backstops).during(Stage::SizeScratch)?;
+        ready.tell_writes(setup)?;
         let prepare = |(request, errand)| warm::Fork::prepare(request, setup, errand, command);
         let fork = fork.take().zip(setup.warm.as_ref()).map(prepare).transpose()?;
         let started = sys::now();
@@ -136,17 +164,18 @@ fn run_steps(prepared: &Prepared, Ready { children, scratch, fork }: &Ready) -> 
             return hold(setup, children);
         }
         let mut deadline = started + backstops.deadline_ms * 1_000_000;
-        if let Some(ending) = wait_for(setup, children, payload, &mut deadline)? {
+        if let Some(ending) = wait_for(setup, ready, payload, &mut deadline)? {
             let at = sys::now();
             // After a plain success there is nothing to look at, and no reason to wait for the supervisor.
             let is_tidy = ending == Ending::Exited(0) && sweep::is_only_child(payload);
             tell(Message::Exited { at, ending, is_tidy })?;
             if !is_tidy {
-                await_sweep(setup, deadline)?;
+                await_sweep(setup, ready, deadline)?;
             }
         }
-        sweep::end_all_processes(setup.plan);
-        tell(usage().during(Stage::Supervise)?)?;
+        ready.end_all_processes(setup.plan);
+        ready.tell_writes(setup)?;
+        tell(usage(ready.largest_resident.take()).during(Stage::Supervise)?)?;
     }
     Ok(())
 }
@@ -185,10 +214,11 @@ fn sorted(descriptors: [BorrowedFd; 3]) -> [RawFd; 3] {
 /// Reaps orphans until the payload ends, or until the supervisor orders a sweep (`None`).
 fn wait_for(
     setup: &Setup,
-    children: &OwnedFd,
+    ready: &Ready,
     payload: i32,
     deadline: &mut u64,
 ) -> Result<Option<Ending>, Failure> {
+    let children = &ready.children;
     loop {
         match next_event(setup, Some(children), Some(*deadline))? {
             Event::Order(order) if order == Order::Pause as u8 => {
@@ -200,26 +230,28 @@ fn wait_for(
             }
             Event::Order(_) => return Ok(None),
             Event::Deadline => {
-                sweep::end_all_processes(setup.plan);
+                ready.end_all_processes(setup.plan);
                 return Ok(Some(Ending::Signalled(libc::SIGKILL)));
             }
             Event::Readable => drop(sys::signals::take(children)),
         }
         // The payload stays unreaped, so that the supervisor's last look still counts it.
         let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
-        while let Some((pid, ending)) = process::wait(libc::P_ALL, 0, peek).during(Stage::Supervise)? {
-            if pid == payload {
-                return Ok(Some(ending));
+        while let Some(child) = process::wait(libc::P_ALL, 0, peek).during(Stage::Supervise)? {
+            if child.pid == payload {
+                return Ok(Some(child.ending));
             }
-            process::wait(libc::P_PID, pid, libc::WEXITED).during(Stage::Supervise)?;
+            process::wait(libc::P_PID, child.pid, libc::WEXITED).during(Stage::Supervise)?;
+            ready.note_resident(child.largest_resident);
+            ready.tell_writes(setup)?;
         }
     }
 }
 
 /// What the payload left running gets no more time than the payload had.
-fn await_sweep(setup: &Setup, deadline: u64) -> Result<(), Failure> {
+fn await_sweep(setup: &Setup, ready: &Ready, deadline: u64) -> Result<(), Failure> {
     if next_order(setup, Some(deadline))?.is_none() {
-        sweep::end_all_processes(setup.plan);
+        ready.end_all_processes(setup.plan);
         expect(setup, Order::Sweep)?;
     }
     Ok(())
@@ -281,11 +313,13 @@ pub(super) fn next_event(
     }
 }
 
-fn usage() -> nix::Result<Message> {
+fn usage(largest_resident: u64) -> nix::Result<Message> {
     let (children, init) = (getrusage(UsageWho::RUSAGE_CHILDREN)?, getrusage(UsageWho::RUSAGE_SELF)?);
+    // A payload's mark starts at init's, since it has init's memory until it execs.
+    let is_the_programs = largest_resident > init.max_rss() as u64 * 1024;
     Ok(Message::Swept {
         cpu_us: (children.user_time() + children.system_time()).num_microseconds() as u64,
-        largest_resident: children.max_rss() as u64 * 1024,
-        init_resident: init.max_rss() as u64 * 1024,
+        faults: (children.minor_page_faults() + children.major_page_faults()) as u64,
+        largest_resident: if is_the_programs { largest_resident } else { 0 },
     })
 }

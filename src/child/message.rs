@@ -1,6 +1,6 @@
 //! What the supervisor and the sandbox's init say to each other.
 
-use crate::sys::{self, process::Ending};
+use crate::sys::{self, process::Ending, writes::Writes};
 use nix::errno::Errno;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -30,7 +30,7 @@ numbered! {
 
 numbered! {
     /// Something inside the sandbox that the supervisor measures or serves.
-    Handle { Scratch, SharedMemory, SysvMemory, SysvQueues, SysvSemaphores, Listener, NextScratch }
+    Handle { Scratch, SharedMemory, SysvMemory, SysvQueues, SysvSemaphores, Listener, NextScratch, ScratchSettings }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,11 +79,15 @@ pub(crate) enum Message {
         ending: Ending,
         is_tidy: bool,
     },
-    /// No process of the step is left. The figures cover all steps so far.
+    /// What all the processes that init has reaped so far have written. Sent only where they can write to the host.
+    Reaped(Writes),
+    /// No process of the step is left.
     Swept {
+        /// Of all steps so far, as is `faults`.
         cpu_us: u64,
+        faults: u64,
+        /// The kernel's high-water mark for one process of this step, or 0 if it cannot be told from init's own.
         largest_resident: u64,
-        init_resident: u64,
     },
 }
 
@@ -115,9 +119,8 @@ impl Message {
                 [3, at, code as u64, is_tidy.into()]
             }
             Message::Exited { at, ending: Ending::Signalled(signal), .. } => [4, at, signal as u64, 0],
-            Message::Swept { cpu_us, largest_resident, init_resident } => {
-                [5, cpu_us, largest_resident, init_resident]
-            }
+            Message::Swept { cpu_us, faults, largest_resident } => [5, cpu_us, faults, largest_resident],
+            Message::Reaped(Writes { calls, passed, dirtied }) => [9, calls, passed, dirtied],
         }
     }
 
@@ -132,10 +135,11 @@ impl Message {
             2 => Message::Started { at: a, scratch_bytes: b, scratch_files: c },
             3 => Message::Exited { at: a, ending: Ending::Exited(b as i32), is_tidy: c != 0 },
             4 => Message::Exited { at: a, ending: Ending::Signalled(b as i32), is_tidy: false },
-            5 => Message::Swept { cpu_us: a, largest_resident: b, init_resident: c },
+            5 => Message::Swept { cpu_us: a, faults: b, largest_resident: c },
             6 => Message::Unexeced,
             8 => Message::ProxyDoor,
             7 => Message::AwaitingTracer,
+            9 => Message::Reaped(Writes { calls: a, passed: b, dirtied: c }),
             _ => return None,
         })
     }

@@ -1,5 +1,7 @@
 //! The scratch folder: filling it, sizing it, and removing one that lies on the host.
 
+use super::Setup;
+use super::message::{Handle, Message};
 use crate::plan::backstops::{Backstops, SMALLEST_FILE};
 use crate::plan::invocation::Invocation;
 use crate::sys::{self, fd};
@@ -32,16 +34,20 @@ impl Scratch {
 
     /// Gives a step its room on top of what is there, and returns the bytes and files that are.
     /// A folder that an earlier run has made keeps the size that it got then.
-    pub(super) fn resize(&self, backstops: &Backstops, is_earlier: bool) -> Result<(u64, u64)> {
+    pub(super) fn resize(&self, setup: &Setup, backstops: &Backstops) -> Result<(u64, u64)> {
         let Some(shared_memory) = &self.shared_memory else {
             return Ok((0, 0));
         };
-        make_room(shared_memory.as_fd(), backstops.shared_memory_bytes)?;
-        if is_earlier {
-            usage(self.folder.as_fd())
-        } else {
-            make_room(self.folder.as_fd(), backstops.scratch_bytes)
+        let settings = sys::mount::settings(shared_memory.as_fd())?;
+        make_room(settings.as_fd(), usage(shared_memory.as_fd())?, backstops.shared_memory_bytes)?;
+
+        let used = usage(self.folder.as_fd())?;
+        if !setup.scratch.continues() {
+            let settings = sys::mount::settings(self.folder.as_fd())?;
+            make_room(settings.as_fd(), used, backstops.scratch_bytes)?;
+            setup.tell(Message::Here(Handle::ScratchSettings), Some(settings.as_fd()))?;
         }
+        Ok(used)
     }
 }
 
@@ -52,17 +58,16 @@ pub(crate) fn usage(filesystem: BorrowedFd) -> Result<(u64, u64)> {
     Ok((blocks * status.block_size() as u64, status.files().saturating_sub(status.files_free())))
 }
 
-fn make_room(filesystem: BorrowedFd, room: u64) -> Result<(u64, u64)> {
+/// Sizes a tmpfs so that it has `room` on top of these bytes and files.
+pub(crate) fn make_room(settings: BorrowedFd, (bytes, files): (u64, u64), room: u64) -> Result<()> {
     fn decimal(buffer: &mut [u8; 24], number: u64) -> Result<&CStr> {
         write!(&mut buffer[..], "{number}").map_err(|_| Errno::ERANGE)?;
         CStr::from_bytes_until_nul(buffer).map_err(|_| Errno::ERANGE)
     }
-    let (bytes, files) = usage(filesystem)?;
     let (mut size, mut count) = ([0; 24], [0; 24]);
     let size = decimal(&mut size, bytes + room)?;
     let count = decimal(&mut count, files + room / SMALLEST_FILE)?;
-    sys::mount::reconfigure(filesystem, &[(c"size", size), (c"nr_inodes", count)])?;
-    Ok((bytes, files))
+    sys::mount::reconfigure(settings, &[(c"size", size), (c"nr_inodes", count)])
 }
 
 fn open_folder(parent: BorrowedFd, name: &CStr) -> Result<OwnedFd> {

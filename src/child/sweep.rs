@@ -8,8 +8,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::unistd::{Pid, getpid};
 
-/// Init reaps them itself: left to the kernel's teardown, their CPU time would be lost.
-pub(super) fn end_all_processes(plan: &Plan) {
+/// Init reaps them itself: left to the kernel's teardown, their CPU time would be lost. Returns the most bytes that
+/// one of them has had resident.
+pub(super) fn end_all_processes(plan: &Plan) -> u64 {
+    let mut largest_resident = 0;
     let owns_pid_namespace = plan.has(CloneFlags::CLONE_NEWPID) && getpid().as_raw() == 1;
     loop {
         if owns_pid_namespace {
@@ -18,10 +20,14 @@ pub(super) fn end_all_processes(plan: &Plan) {
         } else {
             kill_children();
         }
-        if wait(libc::P_ALL, 0, libc::WEXITED).is_err() {
-            return;
+        let mut ended = wait(libc::P_ALL, 0, libc::WEXITED);
+        if ended.is_err() {
+            return largest_resident;
         }
-        while let Ok(Some(_)) = wait(libc::P_ALL, 0, libc::WEXITED | libc::WNOHANG) {}
+        while let Ok(Some(child)) = ended {
+            largest_resident = largest_resident.max(child.largest_resident);
+            ended = wait(libc::P_ALL, 0, libc::WEXITED | libc::WNOHANG);
+        }
     }
 }
 

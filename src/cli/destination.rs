@@ -57,6 +57,10 @@ impl Destination {
         )?))
     }
 
+    pub(super) fn is_stream(&self) -> bool {
+        matches!(self.target, Target::Stream(_))
+    }
+
     /// Where a file appears meanwhile, [`Destination::write`] fails and leaves it.
     pub(super) fn unless_it_exists(self) -> Self {
         Self { replaces: false, ..self }

@@ -21,9 +21,11 @@ use crate::report::EXIT_OWN_ERROR;
 use crate::text::printable;
 use clap::Parser;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Mutex;
 
 const EXIT_NEGATIVE: u8 = 1;
 const EXIT_USAGE: u8 = 2;
@@ -89,6 +91,10 @@ pub fn main() -> ExitCode {
     // The supervisor holds a descriptor for each process that it watches.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = crate::host::mend_threads() {
+        say(&error);
+        return ExitCode::from(own_error);
+    }
     let result = match &command {
         Command::Run(args) => run::main(args, &words),
         Command::Batch(args) => batch::main(args),
@@ -131,6 +137,14 @@ fn fallback_notice(plan: &crate::plan::Plan) -> Option<String> {
 /// One line of qharden's own on stderr.
 fn say(message: impl std::fmt::Display) {
     print_to_stderr(&format!("qharden: {}\n", printable(&message.to_string()).replace('\n', " ")));
+}
+
+/// For a notice whose cause can be met many times.
+fn say_once(message: String) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().is_ok_and(|mut said| said.insert(message.clone())) {
+        say(message);
+    }
 }
 
 fn print_to_stderr(text: &str) {

@@ -99,6 +99,7 @@ impl Overrides {
         self.environment.as_deref().map(|name| policy.set_environment(name)).transpose()?;
         if let Some(posture) = &self.posture {
             policy.set_posture(posture.parse::<Posture>()?);
+            policy.overruled_posture().into_iter().for_each(super::say_once);
         }
         for promise in &self.waive {
             policy.waive(promise)?;

@@ -3,6 +3,7 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{Job, Program};
 use crate::plan::Plan;
+use crate::plan::interpreter::without_climbing;
 use crate::policy::Access;
 use crate::profile::builtin;
 use crate::text::quoted;
@@ -20,6 +21,7 @@ pub(super) fn follows_dashes(words: &[OsString], count: usize) -> bool {
 pub(super) fn job_for(name: &OsStr, is_command: bool) -> Result<(Job, Option<PathBuf>)> {
     let is_path = if is_command { name.as_bytes().contains(&b'/') } else { is_elf(Path::new(name)) };
     let host_program = is_path.then(|| std::path::absolute(name).ok()).flatten();
+    let host_program = host_program.as_deref().map(without_climbing);
     let job = match &host_program {
         Some(path) => Job::command(path),
         None if is_command => Job::command(name),

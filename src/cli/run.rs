@@ -5,12 +5,13 @@ use super::interrupt::Interrupt;
 use super::options::Overrides;
 use super::{program, say};
 use crate::error::Result;
+use crate::explain;
 use crate::job::Job;
 use crate::launch::{Outcome, Sandbox};
 use crate::plan::Tracing;
 use crate::policy::{Access, Policy, Posture};
 use crate::report::{Denial, Report, Status};
-use crate::text::quoted;
+use crate::text::{quoted, some_of};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -66,8 +67,16 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
         let mut outcome = sandbox.run_until(&job, Some(interrupt.descriptor()))?;
         let has_failed = outcome.report.status != Status::Ok;
         outcome.report.explained =
-            args.explain.then(|| crate::explain::refusals(sandbox.plan(), &outcome.observed, has_failed));
-        tell(&outcome, &sandbox, &job);
+            args.explain.then(|| explain::refusals(sandbox.plan(), &outcome.observed, has_failed));
+        let lines = last_lines(&outcome, &sandbox, &job);
+        // Whoever is to read them may have stopped reading.
+        if !lines.is_empty() || destination.as_ref().is_some_and(Destination::is_stream) {
+            interrupt.enforce();
+        }
+        if outcome.stderr_ends_mid_line && !lines.is_empty() {
+            super::print_to_stderr("\n");
+        }
+        lines.iter().for_each(say);
         // The process is about to exit, which frees it faster.
         std::mem::forget(sandbox);
         Ok(outcome.report)
@@ -112,7 +121,7 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
 }
 
 /// At most one line about the run, and one about what it was not protected by.
-fn tell(outcome: &Outcome, sandbox: &Sandbox, job: &Job) {
+fn last_lines(outcome: &Outcome, sandbox: &Sandbox, job: &Job) -> Vec<String> {
     let (plan, report) = (sandbox.plan(), &outcome.report);
     let is_hardened = plan.posture.contains();
     let is_hidden = |path: &&Path| path.exists() && (path.is_relative() || !plan.view.shows(path));
@@ -129,12 +138,9 @@ fn tell(outcome: &Outcome, sandbox: &Sandbox, job: &Job) {
         report.limit.as_ref().is_some_and(|breach| job.args.iter().any(|arg| *arg == *breach.name.flag()));
     let misplaced = if is_misplaced { " (options go before the script)" } else { "" };
     let message = report.message.as_ref().map(|message| format!("{message}{misplaced}"));
-    let lines: Vec<String> =
-        weaker.into_iter().chain(message.or(hint)).chain(explanation(outcome, sandbox)).collect();
-    if outcome.stderr_ends_mid_line && !lines.is_empty() {
-        super::print_to_stderr("\n");
-    }
-    lines.iter().for_each(say);
+    // A shell goes on after the errors that such a script gives, and may well exit with 0.
+    let flaw = plan.encoding_flaw(job).filter(|_| report.status == Status::Ok).map(str::to_owned);
+    weaker.into_iter().chain(message.or(hint).or(flaw)).chain(explanation(outcome, sandbox)).collect()
 }
 
 fn explanation(outcome: &Outcome, sandbox: &Sandbox) -> Vec<String> {
@@ -153,7 +159,10 @@ fn explanation(outcome: &Outcome, sandbox: &Sandbox) -> Vec<String> {
             .as_deref()
             .and_then(|detail| detail.split(' ').next())
             .is_some_and(|call| call.contains("stat") || call.contains("access"));
-        let lead = match rank == 0 && report.status == Status::Failed && denial.kind != "syscall" {
+        let is_named =
+            || outcome.observed.iter().any(|step| explain::is_named_by(step, denial.name.as_ref()));
+        let is_cause = report.status == Status::Failed || (report.status == Status::Denied && is_named());
+        let lead = match rank == 0 && is_cause && denial.kind != "syscall" {
             true if only_asks => "possible cause",
             true => "likely cause",
             false => "refused",
@@ -164,15 +173,18 @@ fn explanation(outcome: &Outcome, sandbox: &Sandbox) -> Vec<String> {
     };
     let mut lines: Vec<String> = all.iter().take(MOST_SHOWN).enumerate().map(line).collect();
     match all.len() {
-        0 if report.status == Status::Ok || report.status == Status::Failed => {
-            let routine = crate::explain::routine_paths(sandbox.plan(), &outcome.observed);
-            let listed = Vec::from_iter(routine.iter().take(4).map(quoted)).join(", ");
-            let listed = if listed.is_empty() || report.status == Status::Ok {
-                String::new()
-            } else {
-                format!(", such as for {listed}")
-            };
-            lines.push(format!("the sandbox refused nothing but routine probing{listed}"));
+        0 if report.status == Status::Ok => {
+            lines.push("the sandbox refused nothing but routine probing".to_owned())
+        }
+        0 if report.status == Status::Failed && report.message.is_none() => {
+            let routine = explain::routine_paths(sandbox.plan(), &outcome.observed);
+            lines.push(match Vec::from_iter(routine.iter().map(quoted)) {
+                names if names.is_empty() => "the sandbox refused nothing that a trace can show".to_owned(),
+                names => format!(
+                    "the sandbox refused nothing but files that most programs do without: {}; this one may need them",
+                    some_of(&names, 6)
+                ),
+            });
         }
         count if count > MOST_SHOWN => {
             lines.push(format!("and {} more, which --report lists", count - MOST_SHOWN))

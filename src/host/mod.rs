@@ -2,13 +2,14 @@
 
 pub(crate) mod cgroup;
 pub(crate) mod environments;
+pub(crate) mod lacks;
 
 use crate::error::{Context, Error, Lack, Result};
 use crate::sys::{self, process::Ids};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{getegid, geteuid};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 /// Root's own rights stop at these: there the program reads only what every user can.
 const SYSTEM_FOLDERS: [&str; 10] =
@@ -21,22 +22,29 @@ pub(crate) fn is_system(path: &Path) -> bool {
 /// The host's `nobody`, who runs the program when root starts qharden.
 pub(crate) const NOBODY: Ids = Ids { user: 65534, group: 65534 };
 
-/// Why the host refused each [`Lack`], once a run has found out. No start pays for asking in advance.
-static REFUSED: [OnceLock<String>; 2] = [OnceLock::new(), OnceLock::new()];
-
-pub(crate) fn remember(lack: Lack, error: &Error) {
-    REFUSED[lack as usize].get_or_init(|| error.to_string());
-}
-
-pub(crate) type Lacks = [Option<&'static str>; 2];
-
-pub(crate) fn known_lacks() -> Lacks {
-    REFUSED.each_ref().map(|refusal| refusal.get().map(String::as_str))
+/// Old container filters answer `clone3` with EPERM, but libc falls back on `clone` only after ENOSYS, so no thread could
+/// start. The newest filter's errno wins. Call this before starting any thread, and only in qharden's own process.
+pub(crate) fn mend_threads() -> Result<()> {
+    if !sys::process::is_clone3_forbidden() {
+        return Ok(());
+    }
+    let mend = || -> Result<(), Box<dyn std::error::Error>> {
+        let (rules, arch) = ([(libc::SYS_clone3, Vec::new())].into(), std::env::consts::ARCH.try_into()?);
+        let filter =
+            SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(libc::ENOSYS as u32), arch)?;
+        Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+    };
+    mend().map_err(|cause| {
+        Error::host(format!(
+            "this host answers clone3 with EPERM, so no thread can start, and that cannot be mended ({cause}); have its \
+             seccomp filter answer ENOSYS, as Docker does from 20.10.10"
+        ))
+    })
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Host {
-    pub(crate) lacks: Lacks,
+    pub(crate) lacks: lacks::Lacks,
     pub(crate) landlock_abi: Option<u32>,
     pub(crate) caller: Ids,
     /// Whether the program must run as [`NOBODY`]. The kernel lets root past the process limit,
@@ -45,6 +53,8 @@ pub(crate) struct Host {
     pub(crate) hard_limits: Vec<(Resource, u64)>,
     pub(crate) home: Option<PathBuf>,
     pub(crate) temp_folder: PathBuf,
+    /// Where the kernel sends the memory of a process that crashes.
+    pub(crate) core_pattern: String,
 }
 
 impl Host {
@@ -65,13 +75,14 @@ impl Host {
             RLIMIT_STACK,
         ];
         Ok(Self {
-            lacks: known_lacks(),
+            lacks: lacks::known(),
             landlock_abi: sys::landlock::abi_version().ok(),
             caller,
             is_root: caller.user == 0 && can_leave_root()?,
             hard_limits: resources.into_iter().map(hard_limit).collect::<Result<_>>()?,
             home: std::env::var_os("HOME").and_then(|home| Path::new(&home).canonicalize().ok()),
             temp_folder: std::env::temp_dir(),
+            core_pattern: std::fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap_or_default(),
         })
     }
 

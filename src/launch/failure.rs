@@ -1,7 +1,7 @@
 //! Turns a stage and an errno from the sandbox's set-up into a sentence.
 
 use crate::child::message::{Failure, Stage};
-use crate::error::{Error, ErrorKind, Lack};
+use crate::error::{Error, ErrorKind, Lack, may_pass};
 use crate::plan::invocation::Command;
 use crate::plan::{Plan, paths};
 use crate::text::quoted;
@@ -27,31 +27,39 @@ fn is_switched_off() -> bool {
 
 pub(super) fn of_clone(errno: Errno, plan: &Plan) -> Error {
     let cause = match errno {
-        _ if plan.namespaces.is_empty() => {
-            return Error::host(format!("cannot start the sandbox: {}", errno.desc()));
-        }
-        Errno::EPERM | Errno::EACCES | Errno::ENOSYS => NO_NAMESPACES,
-        Errno::ENOSPC | Errno::EUSERS => "a limit under /proc/sys/user is 0 or used up",
+        _ if plan.namespaces.is_empty() => None,
+        Errno::EPERM | Errno::EACCES | Errno::ENOSYS => Some(NO_NAMESPACES),
+        Errno::ENOSPC | Errno::EUSERS => Some("a limit under /proc/sys/user is 0 or used up"),
         Errno::EINVAL => {
-            "this kernel lacks one of the user, PID, mount, network, IPC, UTS and cgroup namespaces"
+            Some("this kernel lacks one of the user, PID, mount, network, IPC, UTS and cgroup namespaces")
         }
-        _ => return Error::host(format!("cannot start the sandbox: {}", errno.desc())),
+        _ => None,
     };
+    let Some(cause) = cause else {
+        return Error::host(format!("cannot start the sandbox: {}", errno.desc())).passing(may_pass(errno));
+    };
+    let is_used_up = errno == Errno::ENOSPC && !is_switched_off();
     Error::host(format!("cannot create the sandbox's namespaces ({}): {cause}", errno.desc()))
-        .showing((errno != Errno::ENOSPC || is_switched_off()).then_some(Lack::Namespaces))
+        .showing((!is_used_up).then_some(Lack::Namespaces))
+        .passing(is_used_up)
 }
 
 pub(super) fn of_id_maps(cause: std::io::Error) -> Error {
-    let lack = matches!(cause.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::EROFS))
-        .then_some(Lack::Namespaces);
-    let cause = crate::error::describe(cause);
-    Error::host(format!("cannot map a user into the user namespace ({cause}): {NO_NAMESPACES}")).showing(lack)
+    let errno = Errno::from_raw(cause.raw_os_error().unwrap_or(libc::EIO));
+    let message = format!("cannot map a user into the user namespace ({})", errno.desc());
+    match errno {
+        Errno::EPERM | Errno::EACCES | Errno::EROFS => {
+            Error::host(format!("{message}: {NO_NAMESPACES}")).showing(Some(Lack::Namespaces))
+        }
+        // Init has ended already, as it does when it cannot start its helper.
+        _ => Error::host(message).passing(may_pass(errno) || matches!(errno, Errno::ESRCH | Errno::ENOENT)),
+    }
 }
 
 pub(super) fn of_template(errno: Errno) -> Error {
     let mut error = Error::host(format!("cannot get a fork of the warm interpreter: {}", errno.desc()));
     error.blames_template = true;
-    error
+    error.passing(true)
 }
 
 pub(super) fn of_tracer(cause: std::io::Error) -> Error {
@@ -70,6 +78,7 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         Stage::Template => return of_template(errno),
         Stage::Join => "move a fork of the warm interpreter into the sandbox",
         Stage::TakeListener => "take the filter's listener from a warm program",
+        Stage::UseGrant if may_pass(errno) => &format!("mount {grant}"),
         Stage::UseGrant => {
             let who = if plan.host.is_root { "`nobody`, who runs the program for root," } else { "you" };
             return Error::input(format!(
@@ -118,7 +127,10 @@ pub(super) fn of_setup(Failure { stage, index, errno }: Failure, plan: &Plan, co
         }
         _ => "",
     };
-    Error::host(format!("cannot {doing}: {}{hint}", errno.desc())).showing(lack_behind(stage, errno, plan))
+    let lack = lack_behind(stage, errno, plan);
+    Error::host(format!("cannot {doing}: {}{hint}", errno.desc()))
+        .showing(lack)
+        .passing(lack.is_none() && may_pass(errno))
 }
 
 /// Only what the host decides counts: no state of a granted path may talk qharden into a weaker posture.
@@ -164,5 +176,5 @@ fn of_exec(errno: Errno, index: usize, plan: &Plan, command: &Command) -> Error 
         Errno::ENOMEM | Errno::EAGAIN | Errno::EMFILE | Errno::ENFILE | Errno::EIO => ErrorKind::Host,
         _ => ErrorKind::NotExecutable,
     };
-    Error::new(kind, format!("cannot run {}: {cause}", quoted(name)))
+    Error::new(kind, format!("cannot run {}: {cause}", quoted(name))).passing(may_pass(errno))
 }

@@ -2,6 +2,7 @@
 
 mod broker;
 mod cgroup;
+mod clues;
 mod failure;
 mod input;
 mod notify;
@@ -16,8 +17,9 @@ mod workspace;
 
 pub use workspace::Workspace;
 
-use crate::error::{Context, Error, Result};
-use crate::host::{self, Host};
+use crate::error::{Context, Lack, Result};
+use crate::host::Host;
+use crate::host::lacks::{self, Lacks};
 use crate::job::Job;
 use crate::plan::layers::Lifted;
 use crate::plan::{Plan, Tracing};
@@ -45,8 +47,8 @@ pub struct Sandbox {
     plan: Plan,
     trust: Trust,
     warm: Option<Arc<Warm>>,
-    /// For a host that has since turned out to lack namespaces, a listener, or both.
-    fallbacks: Box<[OnceLock<Result<Plan>>; 3]>,
+    /// For each other finding on whether the host lacks namespaces and a listener.
+    others: Box<[OnceLock<Plan>; 4]>,
 }
 
 impl std::fmt::Debug for Sandbox {
@@ -87,6 +89,8 @@ pub(crate) struct Observed {
     pub(crate) is_compile: bool,
     pub(crate) scratch: std::path::PathBuf,
     pub(crate) peaks: Limits,
+    /// The end of its stderr.
+    pub(crate) last_words: String,
     pub(crate) trace: Trace,
 }
 
@@ -114,7 +118,7 @@ impl Sandbox {
     fn planned(policy: &Policy, lifted: Lifted, tracing: Option<Tracing>) -> Result<Self> {
         let plan = Plan::new(policy, Host::detect()?, lifted, tracing)?;
         plan.require_secrets()?;
-        Ok(Self { plan, trust: Trust::load(&policy.egress)?, warm: None, fallbacks: Box::default() })
+        Ok(Self { plan, trust: Trust::load(&policy.egress)?, warm: None, others: Box::default() })
     }
 
     /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
@@ -122,27 +126,23 @@ impl Sandbox {
         self.run_until(job, None)
     }
 
-    /// The plan for all that is known of the host by now.
-    fn current(&self) -> Result<&Plan> {
-        let (lacks, first) = (host::known_lacks(), &self.plan);
+    fn plan_for(&self, lacks: Lacks) -> Result<&Plan> {
+        let first = &self.plan;
         if lacks == first.host.lacks {
             return Ok(first);
         }
-        let slot = usize::from(lacks[0].is_some()) + 2 * usize::from(lacks[1].is_some()) - 1;
-        let replan = || {
-            Plan::new(
-                &first.policy,
-                Host { lacks, ..first.host.clone() },
-                first.lifted.clone(),
-                first.tracing.clone(),
-            )
-        };
-        self.fallbacks[slot].get_or_init(replan).as_ref().map_err(Error::clone)
+        let slot = &self.others[usize::from(lacks[0].is_some()) + 2 * usize::from(lacks[1].is_some())];
+        if let Some(plan) = slot.get() {
+            return Ok(plan);
+        }
+        let host = Host { lacks, ..first.host.clone() };
+        let plan = Plan::new(&first.policy, host, first.lifted.clone(), first.tracing.clone())?;
+        Ok(slot.get_or_init(|| plan))
     }
 
     /// Before the first run, the host may still turn out to need another.
     pub(crate) fn plan(&self) -> &Plan {
-        self.current().unwrap_or(&self.plan)
+        self.plan_for(lacks::known()).unwrap_or(&self.plan)
     }
 
     /// Finds out what the host allows, by a run that does nothing.
@@ -158,23 +158,34 @@ impl Sandbox {
     /// Like [`Sandbox::run`], but ends the run early once `interrupt` is readable.
     pub(crate) fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
         let mut stdin = Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?;
-        let mut templates_left = 3;
+        let (mut templates_left, mut has_failed_once, mut lacks) = (3, false, lacks::for_next_run());
         loop {
-            let plan = self.current()?;
+            // A policy can be fit for a host without namespaces alone.
+            let plan = self.plan_for(lacks).or_else(|_| self.plan_for(lacks::known()))?;
             let template =
                 self.warm.as_ref().map(|warm| warm.template_for(plan, job, interrupt)).transpose()?.flatten();
             let way = template.as_deref().map_or(Way::Cold, Way::Warm);
-            match (self.launch(plan, job, &mut stdin, interrupt, way), template) {
-                (Err(error), Some(template)) if error.blames_template && templates_left > 0 => {
+            let error = match self.launch(plan, job, &mut stdin, interrupt, way) {
+                Ok(outcome) => {
+                    plan.root.is_some().then(lacks::note_that_namespaces_work);
+                    return Ok(outcome);
+                }
+                Err(error) => error,
+            };
+            match (error.lack, template) {
+                (_, Some(template)) if error.blames_template && templates_left > 0 => {
                     template.retire();
                     templates_left -= 1;
                 }
-                (Err(error), None) => match error.lack.filter(|lack| plan.can_do_without(*lack)) {
-                    Some(lack) => host::remember(lack, &error),
-                    None => return Err(error),
-                },
-                (outcome, _) => return outcome,
+                // One failure may be a passing one.
+                (Some(Lack::Namespaces), _) if !std::mem::replace(&mut has_failed_once, true) => {}
+                (Some(Lack::Namespaces), _) if lacks::namespaces_have_worked() => {
+                    return Err(error.passing(true));
+                }
+                (Some(lack), None) if plan.can_do_without(lack) => lacks::remember(lack, &error),
+                _ => return Err(error),
             }
+            lacks = lacks::known();
         }
     }
 
@@ -212,6 +223,7 @@ impl Sandbox {
             given: Given {
                 init: sandbox.init.pid,
                 cpu_ns: 0,
+                faults: 0,
                 placed,
                 stdin: stdin.copy,
                 shares_disk: session.is_some(),
@@ -224,8 +236,8 @@ impl Sandbox {
             pauses: session.map(|session| session.pauses),
             handles,
             cgroups: &cgroups,
-            largest_resident: 0,
             script: invocation.script,
+            encoding_flaw: plan.encoding_flaw(job),
             is_disturbed: job.is_disturbed,
             observed: Vec::new(),
         };

@@ -1,15 +1,17 @@
 //! Answers the calls that the filter hands to the supervisor: refusals, and guarded calls.
 
 use super::broker::{Broker, Request, as_program};
-use super::watch::{Handles, Watch};
+use super::watch::{Handles, MOST_PROGRAMS, Watch, as_program_file};
+use crate::error::is_shortage;
 use crate::plan::invocation::Command;
 use crate::plan::{Plan, Step, Tracing};
 use crate::policy::limits::Limit;
 use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
 use crate::probe::DRY_HANDED_OVER;
-use crate::report::Stop;
 use crate::report::denials::{self, Denials};
+use crate::report::{Denial, Stop};
+use crate::seccomp::confined::Errand;
 use crate::seccomp::guards::{self, Response};
 use crate::sys::identity::with_file_ids;
 use crate::sys::seccomp::{self, Answer};
@@ -18,7 +20,8 @@ use crate::trace::{Recorder, Trace};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
-use nix::sys::stat::{Mode, fchmod};
+use nix::sched::CloneFlags;
+use nix::sys::stat::{Mode, fchmod, fstat};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
@@ -35,6 +38,9 @@ pub(super) struct Notified<'a> {
     broker: Broker<'a>,
     /// At most one for each thread.
     parked: Vec<libc::seccomp_notif>,
+    pub(super) removed_programs: Vec<(String, u64)>,
+    /// How many failures to find a route are on record, and how often they were counted.
+    unroutable: (u64, u32),
     pub(super) sent_own_size_signal: bool,
     /// The kernel gives out the lowest free number, so all those below were most likely open too.
     pub(super) held_last_descriptor: bool,
@@ -51,6 +57,8 @@ impl<'a> Notified<'a> {
             recorder: None,
             broker: Broker::new(plan, scratch),
             parked: Vec::new(),
+            removed_programs: Vec::new(),
+            unroutable: (0, 0),
             sent_own_size_signal: false,
             held_last_descriptor: false,
         }
@@ -68,6 +76,45 @@ impl<'a> Notified<'a> {
             waiting => waiting?,
         };
         self.answer(waiting, listener, watch, handles)
+    }
+
+    /// Puts on record what has found no route since the last count.
+    pub(super) fn count_unroutable(&mut self, watch: &Watch) -> Result<()> {
+        if self.plan.has(CloneFlags::CLONE_NEWNET) && self.plan.may_call("socket") {
+            let (before, counts) = self.unroutable;
+            self.unroutable = (watch.unroutable()?.max(before), counts + 1);
+            if let count @ 1.. = self.unroutable.0 - before {
+                self.denials.record(denials::no_route(count));
+            }
+        }
+        Ok(())
+    }
+
+    /// The kernel only counts what has no route, so that is put on record first to keep the order.
+    pub(super) fn record(&mut self, denial: Denial, watch: &Watch) -> Result<()> {
+        /// Counting takes several times as long as a refusal does.
+        const MOST_COUNTS: u32 = 256;
+        if self.unroutable.1 < MOST_COUNTS {
+            self.count_unroutable(watch)?;
+        }
+        self.denials.record(denial);
+        Ok(())
+    }
+
+    /// What a guard would refuse anyway, no change to the profile allows.
+    fn refusal(&self, call: &Call) -> Denial {
+        let (denial, syscall) = (
+            denials::refused_call(&self.plan.policy.syscalls, call),
+            Arch::NATIVE.name(call.number).unwrap_or_default(),
+        );
+        match guards::responses(&self.step.guards, syscall, &call.args).next() {
+            _ if call.is_foreign_to(Arch::NATIVE) => denial,
+            Some(Response::Broker(Errand::Shared)) => {
+                Denial { fix: denials::needs_namespace(syscall).fix, ..denial }
+            }
+            Some(Response::Broker(Errand::Network)) => Denial { fix: denials::no_sockets().fix, ..denial },
+            _ => denial,
+        }
     }
 
     /// Tries again the calls that had to wait.
@@ -99,12 +146,12 @@ impl<'a> Notified<'a> {
             _ if self.is_dry => Answer::Fail(DRY_HANDED_OVER),
             Verdict::Quiet(errno) => Answer::Fail(errno),
             Verdict::Refuse(errno) => {
-                self.denials.record(denials::refused_call(policy, &call));
+                self.record(self.refusal(&call), watch)?;
                 Answer::Fail(errno)
             }
             Verdict::Kill => {
-                let denial = denials::refused_call(policy, &call);
-                self.denials.record(denial.clone());
+                let denial = self.refusal(&call);
+                self.record(denial.clone(), watch)?;
                 return Ok(Some(Stop::Forbidden(denial)));
             }
             Verdict::Allow => {
@@ -131,6 +178,12 @@ impl<'a> Notified<'a> {
         for response in guards::responses(&self.step.guards, call.syscall, &call.args) {
             match self.respond(response, call, watch, handles)? {
                 Ok(Answer::Continue) => {}
+                Ok(Answer::Fail(errno @ 1..))
+                    if matches!(response, Response::Answer(_)) && self.plan.tracing.is_some() =>
+                {
+                    self.heard.record_adjusted(call.syscall, errno);
+                    return Ok(Ok(Answer::Fail(errno)));
+                }
                 other => return Ok(other),
             }
         }
@@ -147,16 +200,43 @@ impl<'a> Notified<'a> {
         let breach = match response {
             Response::Broker(errand) => {
                 let answer = self.broker.serve(errand, call, watch, handles, &mut self.denials);
-                return Ok(Ok(answer.unwrap_or_else(|errno| Answer::Fail(errno as i32))));
+                return or_refusal(answer).map(Ok);
             }
             Response::Answer(errno) => return Ok(Ok(Answer::Fail(errno))),
             Response::SetId => {
-                self.denials.record(denials::set_id_file(call.syscall));
+                self.record(denials::set_id_file(call.syscall), watch)?;
                 return Ok(Ok(Answer::Fail(libc::EPERM)));
             }
-            Response::Memfd => {
-                let given = self.memfd(call, handles);
-                return Ok(Ok(given.map_or_else(|errno| Answer::Fail(errno as i32), Answer::Return)));
+            Response::Memfd => return or_refusal(self.memfd(call, handles)).map(Ok),
+            Response::Reaping => watch.before_reaping()?,
+            Response::Removal => {
+                let removed = self.broker.removed_by(call)?;
+                if let Some((file, path)) = &removed
+                    && self.broker.is_in_scratch(path)
+                    && self.removed_programs.len() < MOST_PROGRAMS
+                {
+                    let name = path.file_name().unwrap_or_default().to_string_lossy();
+                    self.removed_programs.extend(as_program_file(&fstat(file)?, &name));
+                }
+                watch.before_removal(removed.map(|(file, _)| file), handles)?
+            }
+            Response::Allocation => {
+                let frees =
+                    call.args[1] as i32 & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) != 0;
+                match call.descriptor(call.args[0] as i32).and_then(fstat) {
+                    _ if frees || (call.args[3] as i64) < 0 => None,
+                    Ok(file) => watch.before_allocation(&file, call.args[3], handles)?,
+                    Err(_) => {
+                        watch.ledger().distrust();
+                        None
+                    }
+                }
+            }
+            Response::ChildSignalAction => {
+                // What others have written up to now is still told apart.
+                let breach = if watch.ledger().is_trusted() { watch.sample(handles)? } else { None };
+                watch.ledger().distrust();
+                breach
             }
             Response::NewThread => watch.new_thread()?,
             Response::LastDescriptor => {
@@ -177,7 +257,7 @@ impl<'a> Notified<'a> {
         Ok(breach.map_or(Ok(Answer::Continue), |breach| Err(Stop::Breach(breach))))
     }
 
-    fn memfd(&self, call: &Request, handles: &Handles) -> Result<i64> {
+    fn memfd(&self, call: &Request, handles: &Handles) -> Result<Answer> {
         let flags = call.args[1] as u32;
         if flags & !(libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING | libc::MFD_NOEXEC_SEAL | libc::MFD_EXEC)
             != 0
@@ -201,3 +281,11 @@ impl<'a> Notified<'a> {
 
 /// An answer for the waiting call, or the reason to end the run instead.
 type AnswerOrStop = std::result::Result<Answer, Stop>;
+
+/// A failure is the program's errno, unless the supervisor itself has run short.
+fn or_refusal(answer: Result<Answer>) -> Result<Answer> {
+    match answer {
+        Err(errno) if !is_shortage(errno) => Ok(Answer::Fail(errno as i32)),
+        answer => answer,
+    }
+}

@@ -12,6 +12,8 @@ use std::os::fd::{AsFd, OwnedFd};
 
 pub(super) const STDOUT: usize = 0;
 pub(super) const STDERR: usize = 1;
+/// Enough for an error and the stack that some runtimes print after it.
+const LAST_WORDS: usize = 2048;
 
 pub(super) struct Output {
     pipes: [Option<OwnedFd>; 2],
@@ -22,6 +24,8 @@ pub(super) struct Output {
     ceiling: u64,
     /// What the current step has written, kept or not.
     pub(super) written: u64,
+    /// The end of what the current step has written to stderr.
+    last_words: Vec<u8>,
     stderr_ends_mid_line: bool,
 }
 
@@ -67,6 +71,7 @@ impl Output {
             captured: Default::default(),
             ceiling: 0,
             written: 0,
+            last_words: Vec::new(),
             stderr_ends_mid_line: false,
         };
         Ok((output, [stdout_end, stderr_end]))
@@ -74,6 +79,11 @@ impl Output {
 
     pub(super) fn begin_step(&mut self, ceiling: u64) {
         (self.ceiling, self.written) = (ceiling, 0);
+        self.last_words.clear();
+    }
+
+    pub(super) fn last_words(&self) -> String {
+        String::from_utf8_lossy(&self.last_words).trim().to_owned()
     }
 
     pub(super) fn is_backed_up(&self) -> bool {
@@ -108,6 +118,8 @@ impl Output {
         if let Some(last) = kept.last() {
             if stream == STDERR {
                 self.stderr_ends_mid_line = *last != b'\n';
+                self.last_words.extend_from_slice(&kept[kept.len().saturating_sub(LAST_WORDS)..]);
+                self.last_words.drain(..self.last_words.len().saturating_sub(LAST_WORDS));
             }
             match &self.relay {
                 Some(relay) => relay.send(stream, kept),

@@ -3,7 +3,7 @@
 use super::failure;
 use crate::child::warm::Errand;
 use crate::child::{self, Lifetime, Setup, scratch};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, is_shortage};
 use crate::plan::invocation::Invocation;
 use crate::plan::root::Bind;
 use crate::plan::{INNER_USER, Plan, SCRATCH, c_string};
@@ -130,8 +130,9 @@ fn ruleset(abi: ABI, loopback: bool) -> Result<OwnedFd> {
         }
         Ok(ruleset.create()?.into())
     };
-    let created =
-        build().map_err(|cause| Error::host(format!("cannot create a Landlock ruleset: {cause}")))?;
+    let created = build().map_err(|cause| {
+        Error::host(format!("cannot create a Landlock ruleset: {cause}")).passing(is_shortage(Errno::last()))
+    })?;
     above_stdio(created.ok_or_else(|| Error::host("Landlock enforces nothing on this host"))?)
         .cannot("keep the ruleset")
 }

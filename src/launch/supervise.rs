@@ -2,6 +2,7 @@
 
 use super::broker::as_program;
 use super::cgroup::Cgroup;
+use super::clues::Remains;
 use super::input::Stdin;
 use super::notify::Notified;
 use super::output::{Output, STDERR, STDOUT};
@@ -15,13 +16,12 @@ use crate::plan::Plan;
 use crate::plan::invocation::Command;
 use crate::policy::limits::Limit;
 use crate::proxy::{Event, Proxy};
-use crate::report::{Breach, Evidence, Stop, denials};
+use crate::report::{Breach, Clue, Evidence, Stop, denials};
 use crate::sys::{self, process::Ending};
 use crate::text::quoted;
 use crate::trace::{self, Tracer};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sched::CloneFlags;
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
@@ -44,9 +44,8 @@ pub(super) struct Supervisor<'a> {
     pub(super) pauses: Option<&'a Pauses>,
     pub(super) handles: Handles,
     pub(super) given: Given,
-    /// The kernel's high-water mark covers earlier steps and the caller's own copy too.
-    pub(super) largest_resident: u64,
     pub(super) script: Option<&'a OsStr>,
+    pub(super) encoding_flaw: Option<&'static str>,
     pub(super) is_disturbed: bool,
     pub(super) observed: Vec<Observed>,
 }
@@ -124,7 +123,10 @@ impl<'a> Supervisor<'a> {
             }
             match step.swept_at {
                 None if sys::now() >= step.watch.next_sample() => {
-                    let breach = self.sample(step)?;
+                    let breach = match self.sample(step)? {
+                        None if step.watch.calls_for_hold() => self.measure_held(step)?,
+                        breach => breach,
+                    };
                     step.notified
                         .retry(&mut step.watch, &self.handles)
                         .cannot("answer the program's syscall")?;
@@ -222,9 +224,11 @@ impl<'a> Supervisor<'a> {
                 Message::Unexeced => step.watch.has_execed = true,
                 Message::AwaitingTracer => self.attach_tracer(step)?,
                 Message::Here(handle) => self.handles.set(handle, attached),
-                Message::Started { at, scratch_bytes, scratch_files } => {
-                    step.watch.start(at, (scratch_bytes, scratch_files))
-                }
+                Message::Started { at, scratch_bytes, scratch_files } => as_program(self.plan, || {
+                    step.watch.start(at, (scratch_bytes, scratch_files), &self.handles)
+                })
+                .cannot(MEASURE)?,
+                Message::Reaped(writes) => step.watch.ledger().hear_init(writes),
                 Message::Exited { at, ending, is_tidy } => {
                     step.ending = Some(ending);
                     step.watch.end(at);
@@ -235,12 +239,8 @@ impl<'a> Supervisor<'a> {
                         self.sweep(step)?;
                     }
                 }
-                Message::Swept { cpu_us, largest_resident, init_resident } => {
-                    let earlier = std::mem::replace(&mut self.largest_resident, largest_resident);
-                    let is_the_programs = largest_resident > earlier.max(init_resident);
-                    return self
-                        .conclude(step, cpu_us * 1000, if is_the_programs { largest_resident } else { 0 })
-                        .map(Some);
+                Message::Swept { cpu_us, faults, largest_resident } => {
+                    return self.conclude(step, cpu_us * 1000, faults, largest_resident).map(Some);
                 }
             }
         }
@@ -263,7 +263,7 @@ impl<'a> Supervisor<'a> {
         const MOST_AT_ONCE: usize = 512;
         for _ in 0..MOST_AT_ONCE {
             match self.proxy.map(Proxy::next_event).transpose()?.flatten() {
-                Some(Event::Refused(denial)) => step.notified.denials.record(denial),
+                Some(Event::Refused(denial)) => step.notified.record(denial, &step.watch).cannot(MEASURE)?,
                 Some(Event::Over(limit, observed)) => {
                     step.over_in_proxy = step.over_in_proxy.take().or(step.watch.over(limit, observed))
                 }
@@ -275,6 +275,13 @@ impl<'a> Supervisor<'a> {
 
     fn sample(&self, step: &mut Step) -> Result<Option<Breach>> {
         as_program(self.plan, || step.watch.sample(&self.handles)).cannot(MEASURE)
+    }
+
+    fn measure_held(&self, step: &mut Step) -> Result<Option<Breach>> {
+        self.order(Order::Pause);
+        let breach = as_program(self.plan, || step.watch.measure_held(&self.handles));
+        self.order(Order::Resume);
+        breach.cannot(MEASURE)
     }
 
     fn attach_tracer(&self, step: &mut Step) -> Result<()> {
@@ -289,8 +296,7 @@ impl<'a> Supervisor<'a> {
             view: plan.view.clone(),
             scratch,
             script,
-            user: (plan.host.is_root && plan.confinement.is_some())
-                .then_some((plan.outer_user, plan.passes_modes())),
+            user: plan.program_user(),
         };
         step.notified.recorder = plan
             .confinement
@@ -320,6 +326,7 @@ impl<'a> Supervisor<'a> {
             is_compile: step.command.step.is_compile,
             scratch: self.sandbox.scratch.clone(),
             peaks,
+            last_words: self.output.last_words(),
             trace,
         });
         Ok(())
@@ -337,23 +344,25 @@ impl<'a> Supervisor<'a> {
         step.watch.kill();
         step.watch.end(sys::now());
         // The count lives in the network namespace, which goes with init.
-        if self.plan.has(CloneFlags::CLONE_NEWNET)
-            && self.plan.may_call("socket")
-            && let count @ 1.. = step.watch.unroutable().cannot(MEASURE)?
-        {
-            step.notified.denials.record(denials::no_route(count));
-        }
+        step.notified.count_unroutable(&step.watch).cannot(MEASURE)?;
         step.swept_at = Some(sys::now());
         self.order(Order::Sweep);
         Ok(())
     }
 
-    fn conclude(&mut self, step: &mut Step, reaped_ns: u64, largest_resident: u64) -> Result<Evidence> {
+    fn conclude(
+        &mut self,
+        step: &mut Step,
+        reaped_ns: u64,
+        faults: u64,
+        largest_resident: u64,
+    ) -> Result<Evidence> {
         self.handles.listener = None;
         self.output.drain().cannot("read the program's output")?;
         let (usage, breach) =
-            step.watch.settle(&self.handles, reaped_ns, largest_resident).cannot(MEASURE)?;
-        self.given = Given { cpu_ns: reaped_ns, placed: Vec::new(), ..self.given };
+            step.watch.settle(&self.handles, reaped_ns, faults, largest_resident).cannot(MEASURE)?;
+        let placed = std::mem::take(&mut self.given.placed);
+        (self.given.cpu_ns, self.given.faults) = (reaped_ns, faults);
         self.observe(step)?;
 
         let ending = step.ending.unwrap_or(Ending::Signalled(libc::SIGKILL));
@@ -384,8 +393,19 @@ impl<'a> Supervisor<'a> {
             denials.record(denials::unnamed_kill());
         }
         let stop = step.stop.take().or(breach.map(Stop::Breach));
-        let denials = denials
-            .into_vec(stop.is_none() && ending == Ending::Exited(0) && self.plan.confinement.is_some());
-        Ok(Evidence { is_compile: planned.is_compile, ending, stop, denials, usage })
+        let mut evidence =
+            Evidence { is_compile: planned.is_compile, ending, stop, denials, usage, clue: None };
+        if evidence.stop.is_none() && !evidence.succeeded() {
+            let remains = Remains {
+                plan: self.plan,
+                last_words: &self.output.last_words(),
+                scratch: self.handles.scratch.as_ref().map(AsFd::as_fd),
+                removed: &step.notified.removed_programs,
+                placed: &placed,
+                denials: &evidence.denials,
+            };
+            evidence.clue = self.encoding_flaw.map(Clue::Encoding).or_else(|| remains.clue());
+        }
+        Ok(evidence)
     }
 }

@@ -16,7 +16,7 @@ pub(super) const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"]
 
 pub(crate) fn locate(interpreter: &Path, image: Option<&Image>) -> Result<PathBuf> {
     if interpreter.is_absolute() {
-        return Ok(interpreter.to_owned());
+        return Ok(without_climbing(interpreter));
     }
     let mut candidates = SYSTEM_PATH.iter().map(|folder| Path::new(folder).join(interpreter));
     candidates
@@ -28,6 +28,15 @@ pub(crate) fn locate(interpreter: &Path, image: Option<&Image>) -> Result<PathBu
             let message = format!("no {name} in {folders}; install it, or name one with --interpreter");
             Error::new(ErrorKind::NotFound, message)
         })
+}
+
+/// The same file by a path without `..`, since the folder that it would climb out of is not there for the program.
+/// The links after the last `..` stay, as a venv is known by the one that leads to its Python.
+pub(crate) fn without_climbing(path: &Path) -> PathBuf {
+    let climbed = path.ancestors().find(|start| start.ends_with(".."));
+    let direct =
+        climbed.and_then(|start| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?)));
+    direct.unwrap_or_else(|| path.to_owned())
 }
 
 /// What must be granted beyond `view` for the interpreter at `path` to run.

@@ -3,6 +3,7 @@
 use super::{Plan, Step, c_string};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{Job, Program};
+use crate::policy::limits::{Limit, with_memory};
 use crate::probe::Probe;
 use crate::profile::builtin::shebang;
 use crate::seccomp::dry_filter;
@@ -65,11 +66,11 @@ impl Plan {
         }
         let mut commands = Vec::new();
         if let (Some(step), Some(compile)) = (&self.compile, &self.policy.compile) {
-            commands.push(self.command(step, self.fill(&compile.command, name)?)?);
+            commands.push(self.command(step, self.fill(step, &compile.command, name)?)?);
         }
         let mut words = match (self.policy.command.as_slice(), &self.policy.interpreter, shebang(content)) {
-            ([], Some(_), _) => self.fill(&["{interpreter}", "{script}"], name)?,
-            ([], None, Some(line)) => self.fill(&[&line[..], &["{script}"]].concat(), name)?,
+            ([], Some(_), _) => self.fill(&self.run, &["{interpreter}", "{script}"], name)?,
+            ([], None, Some(line)) => self.fill(&self.run, &[&line[..], &["{script}"]].concat(), name)?,
             ([], None, None) => {
                 return Err(Error::new(
                     ErrorKind::NotExecutable,
@@ -81,7 +82,7 @@ impl Plan {
                     ),
                 ));
             }
-            (template, ..) => self.fill(template, name)?,
+            (template, ..) => self.fill(&self.run, template, name)?,
         };
         let stem = Path::new(name).file_stem();
         for (word, entry) in words.iter_mut().filter(|word| Some(word.as_os_str()) == stem).zip(job.entry) {
@@ -92,13 +93,34 @@ impl Plan {
         Ok(Invocation { files: job.placed()?, script: Some(name), commands })
     }
 
+    /// What is wrong with the way in which a job's script is saved.
+    pub(crate) fn encoding_flaw(&self, job: &Job) -> Option<&'static str> {
+        let Program::Script { content, .. } = &job.program else { return None };
+        let named = self.policy.interpreter.as_deref().or_else(|| Some(Path::new(shebang(content)?[0])));
+        let is_shell = named
+            .and_then(Path::file_name)
+            .is_some_and(|name| ["bash", "sh", "dash", "zsh"].iter().any(|shell| name == *shell));
+        let first_line = content.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        Some(match content[..] {
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "the script is UTF-16; save it as UTF-8",
+            [0xef, 0xbb, 0xbf, ..] if is_shell => {
+                "the script starts with a byte order mark (BOM), which a shell takes for part of a command; save it without"
+            }
+            _ if is_shell && first_line.ends_with(b"\r") => {
+                "the script's lines end in CRLF, and a shell takes the CR for part of a word; save it with LF"
+            }
+            _ => return None,
+        })
+    }
+
     /// Replaces placeholders in one pass, so that a file's name is never taken for one.
-    fn fill(&self, template: &[impl AsRef<str>], name: &OsStr) -> Result<Vec<OsString>> {
+    fn fill(&self, step: &Step, template: &[impl AsRef<str>], name: &OsStr) -> Result<Vec<OsString>> {
         // A leading `-` would read as an option, and a leading `@` as a compiler's argument file.
         let is_risky = matches!(name.as_bytes().first(), Some(b'-' | b'@' | b'+'));
         let script = if is_risky { Path::new(".").join(name) } else { name.into() };
         let stem = Path::new(name).file_stem().unwrap_or(name);
         let fill_word = |word: &str| {
+            let word = with_memory(word, step.limits[Limit::Memory]);
             let mut pieces = word.split('{');
             let mut filled = OsString::from(pieces.next().unwrap_or_default());
             for piece in pieces {

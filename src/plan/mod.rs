@@ -22,13 +22,13 @@ pub(crate) use tracing::Tracing;
 use crate::error::{Context, Error, Lack, Result};
 use crate::host::environments::{Environment, Kind, home_of};
 use crate::host::{Host, NOBODY, cgroup};
-use crate::policy::limits::{Limit, Limits};
+use crate::policy::limits::{Limit, Limits, with_memory};
 use crate::policy::promise::Promise;
 use crate::policy::tables::Arch;
 use crate::policy::{Access, Grant, Policy, Posture};
 use crate::seccomp::guards::{self, Guard, LauncherKey};
 use crate::seccomp::{Filter, confined};
-use crate::sys::{self, process::Ids};
+use crate::sys::{self, identity::ProgramUser, process::Ids};
 use crate::text::quoted;
 use backstops::{Backstops, Setting};
 use confinement::Confinement;
@@ -36,6 +36,7 @@ use image::Image;
 use landlock::ABI;
 use layers::{Layer, Lifted};
 use nix::sched::CloneFlags;
+use nix::sys::resource::Resource;
 use paths::View;
 use root::Root;
 use seccompiler::sock_filter;
@@ -121,6 +122,7 @@ impl Plan {
             )));
         }
         let mut weaker = weaker::of_posture(posture);
+        weaker.extend(policy.overruled_posture().map(|cause| format!("posture: {cause}")));
         let kernel_abi = require_landlock(policy, posture, &host, &mut weaker)?;
         let landlock_abi = kernel_abi.filter(|_| lifted.keeps(Layer::Landlock));
         let abi = ABI::from(kernel_abi.unwrap_or(0) as i32);
@@ -158,6 +160,7 @@ impl Plan {
         weaker.extend(
             landlock_abi.into_iter().flat_map(|abi| weaker::of_landlock(posture, policy, &view, abi)),
         );
+        weaker.extend(weaker::of_core_handler(&host.core_pattern, host.hard_limit(Resource::RLIMIT_CORE)));
         let cgroup = find_cgroup(policy, &mut weaker)?;
         let namespaces = lifted.namespaces(namespaces(posture));
         let has_proxy = policy.egress.is_open() && namespaces.contains(CloneFlags::CLONE_NEWNET);
@@ -169,7 +172,7 @@ impl Plan {
         let setting = Setting {
             host: &host,
             writes_to_host: posture != Posture::Hardened || view.writable().next().is_some(),
-            other_tasks: other_tasks(namespaces)?,
+            other_tasks: other_tasks(namespaces, &mut weaker)?,
         };
         let mut step = |limits: &Limits, is_compile: bool| -> Result<Step> {
             // Both steps share one proxy.
@@ -177,6 +180,9 @@ impl Plan {
             Limit::OF_PROXY.into_iter().for_each(|limit| limits.set(limit, policy.limits[limit]));
             let limits = &backstops::within_hard_limits(lifted.limits(limits), &host, &mut weaker);
             let mut guards = guards::for_step(limits, setting.writes_to_host);
+            if tracing.is_none() && has_listener {
+                guards.extend(guards::for_removals(&policy.syscalls));
+            }
             guards
                 .extend(kernel_abi.filter(|_| confinement.is_some()).into_iter().flat_map(confined::guards));
             let guards = if has_listener { guards } else { guards::unheard(guards) };
@@ -248,6 +254,17 @@ impl Plan {
         self.confinement.as_ref().is_some_and(|confinement| confinement.closed_grant.is_some())
     }
 
+    /// Set where the supervisor is root, and no user namespace gives it power over the program.
+    pub(crate) fn program_user(&self) -> Option<ProgramUser> {
+        (self.host.is_root && self.confinement.is_some())
+            .then(|| ProgramUser { ids: self.outer_user, passes_modes: self.passes_modes() })
+    }
+
+    /// Whether the program can write to a filesystem that others write to as well.
+    pub(crate) fn writes_to_host(&self) -> bool {
+        self.root.is_none() || self.view.writable().next().is_some()
+    }
+
     /// Whether there is another plan for a host that turns out to lack this.
     pub(crate) fn can_do_without(&self, lack: Lack) -> bool {
         self.host.refusal_of(lack).is_none() && (lack == Lack::Listener || self.policy.posture.is_none())
@@ -280,7 +297,14 @@ impl Plan {
         ]);
         variables.extend(callers.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
         variables.extend(self.variables.iter().map(|(key, value)| (OsStr::new(key), OsStr::new(value))));
-        variables.extend(self.policy.env.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
+        let filled = |value: &OsString| {
+            value.to_str().map_or_else(
+                || value.clone(),
+                |text| with_memory(text, self.run.limits[Limit::Memory]).into(),
+            )
+        };
+        let own = Vec::from_iter(self.policy.env.iter().map(|(key, value)| (key, filled(value))));
+        variables.extend(own.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
         variables.into_iter().map(|(key, value)| c_string([key, value].join(OsStr::new("=")))).collect()
     }
 }
@@ -435,7 +459,8 @@ fn view(
 
 /// A chosen interpreter's folder comes before the system's, so that its neighbours (pip, javac) match it.
 fn search_path(policy: &Policy, packages: Option<&Environment>) -> OsString {
-    let chosen = policy.interpreter.as_deref().and_then(Path::parent).map(Path::as_os_str);
+    let interpreter = policy.interpreter.as_deref().map(interpreter::without_climbing);
+    let chosen = interpreter.as_deref().and_then(Path::parent).map(Path::as_os_str);
     let system = interpreter::SYSTEM_PATH.map(OsStr::new);
     let chosen = chosen.filter(|folder| !folder.is_empty() && !system.contains(folder));
     let usual = match policy.env.get(OsStr::new("PATH")) {
@@ -446,11 +471,17 @@ fn search_path(policy: &Policy, packages: Option<&Environment>) -> OsString {
     own.chain(usual).collect::<Vec<_>>().join(OsStr::new(":"))
 }
 
-/// In a user namespace the kernel counts only init besides the program; outside, all of the user's tasks.
-fn other_tasks(namespaces: CloneFlags) -> Result<u64> {
+/// The kernel counts all of the user's tasks against RLIMIT_NPROC, but from Linux 5.14 only those of one user namespace.
+fn other_tasks(namespaces: CloneFlags, weaker: &mut Vec<String>) -> Result<u64> {
     const ROOM_FOR_THE_HOST: u64 = 1024;
     if namespaces.contains(CloneFlags::CLONE_NEWUSER) {
-        return Ok(1);
+        if sys::kernel_version() >= Some((5, 14)) {
+            return Ok(1);
+        }
+        weaker.push(
+            "backstops: before Linux 5.14, only the supervisor or a cgroup bounds the number of processes"
+                .to_owned(),
+        );
     }
     let load = <procfs::LoadAverage as procfs::Current>::current().map_err(std::io::Error::other);
     Ok(u64::from(load.cannot("count this host's tasks")?.max) + ROOM_FOR_THE_HOST)

@@ -222,7 +222,8 @@ fn planted(link: &Path, real: &Path) -> String {
     )
 }
 
-fn reserved(real: &Path) -> Option<&'static str> {
+/// Why a real path cannot be granted.
+pub(crate) fn reserved(real: &Path) -> Option<&'static str> {
     match real.to_str() {
         Some("/") => Some("the root is private; grant the folders in it that the program needs"),
         Some("/tmp") => Some("/tmp is the run's scratch folder; grant a folder inside it"),
@@ -230,4 +231,10 @@ fn reserved(real: &Path) -> Option<&'static str> {
         _ if real.starts_with("/proc") => Some("the run has a /proc of its own"),
         _ => None,
     }
+}
+
+/// As in `libz.so.1` and `addon.node`.
+pub(crate) fn is_library_name(name: &str) -> bool {
+    let name = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    name.ends_with(".so") || name.ends_with(".node")
 }

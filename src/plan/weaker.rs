@@ -54,6 +54,18 @@ pub(super) fn of_landlock(
     sockets.into_iter().chain(renames).map(str::to_owned)
 }
 
+/// An RLIMIT_CORE of exactly 1 keeps a crash from a handler behind a pipe. Nothing keeps it from one behind a socket.
+pub(super) fn of_core_handler(pattern: &str, hard_limit: u64) -> Option<String> {
+    let cause = match pattern.chars().next()? {
+        '@' => "kernel.core_pattern names a socket",
+        '|' if hard_limit == 0 => "the caller's hard RLIMIT_CORE is 0 and not 1",
+        _ => return None,
+    };
+    Some(format!(
+        "crashes: the host's core handler is given the memory of a program that crashes, since {cause}"
+    ))
+}
+
 pub(super) fn without_listener(posture: Posture) -> impl Iterator<Item = String> {
     const ALWAYS: &str = "listener: another sandbox holds the one seccomp listener, so refused syscalls and some brief excesses are not named, \
         memfd_create fails, and shared pages that no process has resident are not counted";

@@ -136,6 +136,8 @@ pub struct Policy {
     pub(crate) description: Option<String>,
     /// `None` is the strongest that the host allows.
     pub(crate) posture: Option<Posture>,
+    /// The profile's own, before the caller may have put another in its place.
+    pub(crate) demanded_posture: Option<Posture>,
     pub(crate) waived: BTreeSet<Promise>,
     /// A cgroup to create each run's own below. It is the host's business, and so no part of the digest.
     pub(crate) cgroup: Option<PathBuf>,
@@ -170,6 +172,7 @@ impl Policy {
             name,
             description: None,
             posture: None,
+            demanded_posture: None,
             waived: BTreeSet::new(),
             cgroup: None,
             milli_cpus: None,
@@ -277,10 +280,12 @@ impl Policy {
         let mut path = std::path::absolute(given)
             .map_err(|cause| Error::input(format!("interpreter {}: {cause}", quoted(given))))?;
         // A venv's or a conda environment's folder stands for the interpreter inside it.
-        if let Some(name) = self.interpreter.as_deref().and_then(Path::file_name)
-            && path.is_dir()
-        {
-            path = path.join("bin").join(name);
+        if path.is_dir() {
+            let own = self.interpreter.as_deref().and_then(Path::file_name);
+            let names =
+                own.map_or(Vec::from(["python3", "python", "node"].map(OsStr::new)), |name| vec![name]);
+            let inside = Vec::from_iter(names.iter().map(|name| path.join("bin").join(name)));
+            path = inside.iter().find(|path| path.exists()).unwrap_or(&inside[0]).clone();
         }
         self.interpreter = Some(path);
         Ok(self)
@@ -290,6 +295,19 @@ impl Policy {
     pub fn set_posture(&mut self, posture: Posture) -> &mut Self {
         self.posture = Some(posture);
         self
+    }
+
+    /// Says so, if the caller has chosen a weaker posture than the profile demands.
+    pub(crate) fn overruled_posture(&self) -> Option<String> {
+        let (demanded, chosen) = self.demanded_posture.zip(self.posture)?;
+        (chosen != demanded && chosen != Posture::Hardened).then(|| {
+            format!(
+                "the profile {} demands `{}`, and `{}` was chosen in its place",
+                quoted(&self.name),
+                demanded.name(),
+                chosen.name()
+            )
+        })
     }
 
     /// Lets runs go ahead on a host that cannot keep this promise. A refusal says which name to pass.

@@ -11,6 +11,32 @@ macro_rules! embed {
 const PROFILES: &[(&str, &str)] =
     embed!("base", "c", "cpp", "default", "java", "node", "python", "python-strict", "shell");
 
+/// For each release after which a built-in profile has changed, the oldest first, those profiles as they were. Stored
+/// results hold only a digest, and these tell a changed built-in profile from a changed option.
+const EARLIER: &[&[(&str, &str)]] = &[&[
+    ("java", include_str!("../../profiles/earlier/1/java.toml")),
+    ("node", include_str!("../../profiles/earlier/1/node.toml")),
+]];
+
+/// The built-in profiles as one release had them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Edition {
+    Current,
+    Earlier(usize),
+}
+
+impl Edition {
+    pub(crate) fn earlier() -> impl Iterator<Item = Self> {
+        (0..EARLIER.len()).map(Self::Earlier)
+    }
+
+    /// `None` where it is the current one.
+    pub(super) fn text_of(self, name: &str) -> Option<&'static str> {
+        let Self::Earlier(first) = self else { return None };
+        EARLIER[first..].iter().copied().flatten().find(|(known, _)| *known == name).map(|(_, text)| *text)
+    }
+}
+
 pub(super) const GROUPS: &str = include_str!("../../profiles/groups.toml");
 
 pub(crate) const ENVELOPE: &str = include_str!("../../profiles/envelope.toml");

@@ -49,7 +49,7 @@ pub(super) struct Run {
     /// A path, or a name in /usr/local/bin, /usr/bin or /bin.
     #[schemars(with = "String")]
     pub(super) interpreter: Option<Text>,
-    /// Words, among which {interpreter}, {script} and {stem} are replaced.
+    /// Words, among which {interpreter}, {script}, {stem} and {memory_mib} are replaced.
     #[schemars(with = "Vec<String>")]
     pub(super) command: Option<Vec<Text>>,
     /// Variables. Nothing else of the caller's environment gets in.

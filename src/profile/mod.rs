@@ -16,6 +16,7 @@ mod tests;
 
 use crate::error::{Error, Result};
 use crate::policy::Policy;
+use builtin::Edition;
 use source::Source;
 use std::path::Path;
 
@@ -34,7 +35,11 @@ impl Policy {
     ///
     /// `profile` is a path if it holds a `/` or ends in `.toml`.
     pub fn load(profile: impl AsRef<Path>) -> Result<Policy> {
-        resolve::resolve(Source::find(profile.as_ref(), Path::new("")).map_err(Error::input)?)
+        Self::load_from(Edition::Current, profile.as_ref())
+    }
+
+    pub(crate) fn load_from(edition: Edition, profile: &Path) -> Result<Policy> {
+        resolve::fold(&resolve::chain(Source::find(profile, Path::new("")).map_err(Error::input)?, edition)?)
     }
 
     /// Reads a profile from its text. Relative paths in it start at the current folder.

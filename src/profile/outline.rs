@@ -39,7 +39,7 @@ pub(crate) struct Outline {
 
 impl Outline {
     pub(crate) fn of(leaf: Source) -> Result<Self> {
-        let chain = chain(leaf)?;
+        let chain = chain(leaf, super::builtin::Edition::Current)?;
         let (clauses, grants, execute_scratch, loopback, hosts, credentials, image) = Default::default();
         let ancestors = chain[1..].iter().filter_map(|(source, _)| source.file.clone()).collect();
         let (start, ids) = (chain[0].0.start(), chain[0].1.check.accept.keys());

@@ -1,10 +1,11 @@
 //! Follows `extends` and folds the chain into one [`Policy`].
 
+use super::builtin::Edition;
 use super::file::{self, Profile, Text};
 use super::rules::RuleSet;
 use super::source::Source;
 use crate::error::Result;
-use crate::policy::limits::{Limit, Limits, parse_cpus};
+use crate::policy::limits::{Limit, Limits, parse_cpus, with_memory};
 use crate::policy::{Grant, Policy, Posture};
 use crate::text::{quoted, suggest_or_list};
 use std::path::{Path, PathBuf};
@@ -14,10 +15,10 @@ const FORMAT_VERSION: i64 = 1;
 const LONGEST_CHAIN: usize = 32;
 const MOST_GRANTS: usize = 1000;
 const MOST_HOSTS: usize = 1000;
-const PLACEHOLDERS: [&str; 3] = ["{interpreter}", "{script}", "{stem}"];
+const PLACEHOLDERS: [&str; 4] = ["{interpreter}", "{script}", "{stem}", "{memory_mib}"];
 
 pub(super) fn resolve(leaf: Source) -> Result<Policy> {
-    fold(&chain(leaf)?)
+    fold(&chain(leaf, Edition::Current)?)
 }
 
 pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
@@ -58,10 +59,13 @@ pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
 }
 
 /// The profile and its ancestors, leaf first.
-pub(super) fn chain(leaf: Source) -> Result<Vec<(Source, Profile)>> {
+pub(super) fn chain(leaf: Source, edition: Edition) -> Result<Vec<(Source, Profile)>> {
     let mut chain: Vec<(Source, Profile)> = Vec::new();
     let mut next = Some(leaf);
-    while let Some(source) = next.take() {
+    while let Some(mut source) = next.take() {
+        if let Some(text) = edition.text_of(&source.name).filter(|_| source.file.is_none()) {
+            source.text = text.into();
+        }
         let profile: Profile = source.parse()?;
         check_version(&source, &profile)?;
         if let Some(extends) = &profile.extends {
@@ -125,7 +129,7 @@ fn add_run(policy: &mut Policy, source: &Source, profile: &Profile) -> Result<()
                 "a profile demands `hardened` or `confined`; only --posture chooses a weaker one",
             ));
         }
-        policy.posture = Some(posture);
+        (policy.posture, policy.demanded_posture) = (Some(posture), Some(posture));
     }
     for name in &run.waive {
         policy.waive(name.get_ref()).map_err(|cause| source.error(name, cause))?;
@@ -158,6 +162,9 @@ fn command(policy: &Policy, source: &Source, words: &[Text]) -> Result<Vec<Strin
         if is_placeholder && !PLACEHOLDERS.contains(&text.as_str()) {
             let hint = suggest_or_list(text, &PLACEHOLDERS);
             return Err(source.error(word, format!("unknown placeholder {}{hint}", quoted(text))));
+        }
+        if with_memory(text, 0).contains("{memory_mib") {
+            return Err(source.error(word, "write {memory_mib}, {memory_mib*FACTOR} or {memory_mib+MIB}"));
         }
         if text.contains("{interpreter}") && policy.interpreter.is_none() {
             return Err(source.error(word, "{interpreter} needs `interpreter` under [run]"));

@@ -7,33 +7,50 @@ use crate::policy::syscalls::{Action, Call, Rule, Syscalls};
 use crate::policy::tables::Arch;
 use std::collections::BTreeMap;
 
-/// Past this many entries, calls are still counted but no longer told apart by their arguments.
+/// Past this many entries, refusals are still counted, but only syscalls are told apart, and only by name.
 const MOST_DETAILED: usize = 64;
+pub(super) const OTHERS: &str = "others";
+const OUTBOUND: &str = "outbound";
 
-#[derive(Debug, Default)]
-pub(crate) struct Denials(Vec<Denial>);
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Denials {
+    /// In order of first occurrence.
+    all: Vec<Denial>,
+    /// Indexes into that, in order of last occurrence.
+    by_recency: Vec<usize>,
+}
 
 impl Denials {
     pub(crate) fn record(&mut self, mut denial: Denial) {
         let position = |all: &[Denial], new: &Denial| {
-            all.iter().position(|known| (&known.name, &known.detail) == (&new.name, &new.detail))
+            all.iter().position(|known| {
+                (&known.kind, &known.name, &known.detail) == (&new.kind, &new.name, &new.detail)
+            })
         };
-        if self.0.len() >= MOST_DETAILED && position(&self.0, &denial).is_none() {
-            if denial.kind != "syscall" {
-                return;
-            }
+        if self.all.len() >= MOST_DETAILED && position(&self.all, &denial).is_none() {
             denial.detail = None;
+            if denial.kind != "syscall" && denial.name != OUTBOUND {
+                denial.name = OTHERS.to_owned();
+                denial.fix =
+                    format!("only the first {MOST_DETAILED} are named; allow those, and run it again");
+            }
         }
-        match position(&self.0, &denial) {
-            Some(index) => self.0[index].count += denial.count,
-            None => self.0.push(denial),
+        let index = position(&self.all, &denial).unwrap_or(self.all.len());
+        match self.all.get_mut(index) {
+            Some(known) => known.count += denial.count,
+            None => self.all.push(denial),
         }
+        self.by_recency.retain(|known| *known != index);
+        self.by_recency.push(index);
     }
 
-    /// A program that succeeds has not missed the network.
-    pub(crate) fn into_vec(mut self, has_succeeded: bool) -> Vec<Denial> {
-        self.0.retain(|denial| !has_succeeded || denial.kind != "network");
-        self.0
+    pub(crate) fn all(&self) -> &[Denial] {
+        &self.all
+    }
+
+    /// The latest comes last.
+    pub(super) fn by_recency(&self) -> Vec<&Denial> {
+        self.by_recency.iter().map(|index| &self.all[*index]).collect()
     }
 }
 
@@ -107,7 +124,7 @@ pub(crate) fn path(path: &std::path::Path, call: &str, key: &str) -> Denial {
 }
 
 pub(crate) fn no_route(count: u64) -> Denial {
-    Denial { count, ..new("network", "outbound", None, NO_ROUTE) }
+    Denial { count, ..new("network", OUTBOUND, None, NO_ROUTE) }
 }
 
 pub(crate) const NO_ROUTE: &str =
@@ -154,4 +171,25 @@ fn deciding_arguments<'a>(
         }
     };
     tested.into_iter().map(describe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(64))]
+        #[test]
+        fn each_refusal_is_counted_under_its_kind(refusals in proptest::collection::vec((0..3usize, 0..90u8), 1..400)) {
+            const KINDS: [&str; 3] = ["syscall", "network", "path"];
+            let mut denials = Denials::default();
+            refusals.iter().for_each(|(kind, name)| denials.record(new(KINDS[*kind], &name.to_string(), None, "")));
+            for (index, kind) in KINDS.iter().enumerate() {
+                let counted: u64 = denials.all().iter().filter(|denial| denial.kind == *kind).map(|denial| denial.count).sum();
+                prop_assert_eq!(counted, refusals.iter().filter(|(kind, _)| *kind == index).count() as u64);
+            }
+            prop_assert_eq!(&denials.by_recency().last().unwrap().kind, KINDS[refusals.last().unwrap().0]);
+        }
+    }
 }

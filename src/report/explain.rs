@@ -1,8 +1,10 @@
 //! The one line that says why a run ended.
 
-use super::{Breach, Denial, Evidence, Stop, signal_name};
+use super::denials::OTHERS;
+use super::{Breach, Clue, Denial, Evidence, Stop, signal_name};
 use crate::policy::limits::Limit;
 use crate::sys::process::Ending;
+use crate::text::quoted;
 
 const MOST_NAMED: usize = 4;
 
@@ -12,19 +14,29 @@ pub(super) fn why(step: &Evidence) -> Option<String> {
         Ending::Exited(code) => format!("{who} exited with {code}"),
         Ending::Signalled(signal) => format!("{who} died of {}", signal_name(signal)),
     };
-    Some(match (&step.stop, step.denials.as_slice()) {
-        (Some(Stop::Breach(breach)), _) => over_limit(breach, step.is_compile),
-        (Some(Stop::Forbidden(denial)), _) => {
+    let denials = step.denials.by_recency();
+    let refused = format!("{ending} after it was refused {}", list(&denials));
+    Some(match (&step.stop, &step.clue, denials.last()) {
+        (Some(Stop::Breach(breach)), ..) => over_limit(breach, step.is_compile),
+        (Some(Stop::Forbidden(denial)), ..) => {
             format!("{who} was killed for calling {}; {}", call(denial), denial.fix)
         }
-        (Some(Stop::Interrupted), _) => format!("interrupted; {who} was stopped"),
-        (None, _) if step.succeeded() => return None,
-        (None, denials @ [.., latest]) => {
-            format!("{ending} after it was refused {}; {}", list(denials), latest.fix)
-        }
-        (None, []) if step.is_compile => format!("{ending}, so nothing was run"),
-        (None, []) if matches!(step.ending, Ending::Signalled(_)) => format!("{ending}; no limit fired"),
-        (None, []) => return None,
+        (Some(Stop::Interrupted), ..) => format!("interrupted; {who} was stopped"),
+        (None, ..) if step.succeeded() => return None,
+        (None, Some(Clue::Encoding(flaw)), _) => format!("{ending}; {flaw}"),
+        (None, Some(Clue::WrittenProgram(name)), _) => format!(
+            "{ending}; {} is in the scratch folder, where nothing can be run or loaded; to allow it, set \
+             filesystem.execute_scratch = true in a profile",
+            quoted(name)
+        ),
+        (None, Some(Clue::FileError(error)), Some(_)) => format!(
+            "{refused}, but it ended with \"{error}\", which is about a file; `qharden run --explain` says whether \
+             the sandbox was the cause"
+        ),
+        (None, _, Some(latest)) => format!("{refused}; {}", latest.fix),
+        (None, _, None) if step.is_compile => format!("{ending}, so nothing was run"),
+        (None, _, None) if matches!(step.ending, Ending::Signalled(_)) => format!("{ending}; no limit fired"),
+        (None, _, None) => return None,
     })
 }
 
@@ -54,18 +66,21 @@ fn over_limit(breach: &Breach, is_compile: bool) -> String {
 
 fn call(denial: &Denial) -> String {
     match (denial.kind.as_str(), &denial.detail) {
-        ("network" | "credential", Some(cause)) => format!("{} ({cause})", crate::text::quoted(&denial.name)),
+        (kind, None) if denial.name == OTHERS => {
+            format!("{} more of the kind {}", denial.count, quoted(kind))
+        }
+        ("network" | "credential", Some(cause)) => format!("{} ({cause})", quoted(&denial.name)),
         ("network", None) => "the network".to_owned(),
-        ("path", Some(call)) => format!("{call} on {}", crate::text::quoted(&denial.name)),
+        ("path", Some(call)) => format!("{call} on {}", quoted(&denial.name)),
         (_, Some(detail)) => format!("{}({detail})", denial.name),
         (_, None) => denial.name.clone(),
     }
 }
 
 /// The latest come last, as the likeliest cause.
-fn list(denials: &[Denial]) -> String {
+fn list(denials: &[&Denial]) -> String {
     let (unnamed, named) = denials.split_at(denials.len().saturating_sub(MOST_NAMED));
-    let counted = |denial: &Denial| match denial.count {
+    let counted = |denial: &&Denial| match denial.count {
         count @ 2.. if denial.kind == "syscall" => format!("{} {count} times", call(denial)),
         _ => call(denial),
     };

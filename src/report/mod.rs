@@ -7,6 +7,7 @@ use crate::error::{Error, ErrorKind};
 use crate::policy::limits::Limit;
 use crate::policy::{Policy, Posture};
 use crate::sys::process::Ending;
+use denials::Denials;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -162,8 +163,21 @@ pub(crate) struct Evidence {
     pub(crate) is_compile: bool,
     pub(crate) ending: Ending,
     pub(crate) stop: Option<Stop>,
-    pub(crate) denials: Vec<Denial>,
+    pub(crate) denials: Denials,
     pub(crate) usage: Usage,
+    /// For the message alone. It can rest on what the program said, so no status does.
+    pub(crate) clue: Option<Clue>,
+}
+
+/// A likely cause of a failure that is no refusal on record.
+#[derive(Clone, Debug)]
+pub(crate) enum Clue {
+    /// The program made this file in a scratch folder where it cannot be run or loaded.
+    WrittenProgram(String),
+    /// The program's last words hold this error, which no refused call was given.
+    FileError(&'static str),
+    /// The script is saved in a way that its interpreter does not understand.
+    Encoding(&'static str),
 }
 
 impl Evidence {
@@ -177,7 +191,7 @@ impl Evidence {
             Some(Stop::Forbidden(_)) => Status::Denied,
             Some(Stop::Interrupted) => Status::Error,
             None if self.succeeded() => Status::Ok,
-            None if !self.denials.is_empty() => Status::Denied,
+            None if !self.denials.all().is_empty() => Status::Denied,
             None if self.is_compile => Status::CompileError,
             None => Status::Failed,
         }
@@ -207,7 +221,7 @@ impl Report {
                 Some(Stop::Breach(breach)) => Some(breach.clone()),
                 _ => None,
             },
-            denials: steps().flat_map(|step| step.denials.clone()).collect(),
+            denials: steps().flat_map(|step| step.denials.all().to_vec()).collect(),
             explained: None,
             usage: usage_of(false).unwrap_or_default(),
             compile_usage: usage_of(true),

@@ -271,7 +271,8 @@ pub(crate) fn host(subject: &Subject, asked: &str) -> Result<Reply> {
 }
 
 fn guards_of(policy: &Policy) -> Vec<Guard> {
-    guards::for_step(&policy.limits, policy.grants.keys().any(|grant| grant.access == Access::Write))
+    let writes_to_host = policy.grants.keys().any(|grant| grant.access == Access::Write);
+    [guards::for_step(&policy.limits, writes_to_host), guards::for_removals(&policy.syscalls)].concat()
 }
 
 /// The filter of a `hardened` run, less the secret with which the launcher finishes its work.

@@ -7,10 +7,12 @@
 use super::confined::Errand;
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::signatures::{self, Width};
-use crate::policy::syscalls::{Condition, Test};
+use crate::policy::syscalls::{Condition, Syscalls, Test};
 
-/// The capacity at which a pipe is charged to `memory`, and beyond which it cannot grow.
-pub(crate) const PIPE_CAPACITY: u64 = 64 << 10;
+/// The capacity at which a pipe is charged to `memory`, and beyond which it cannot grow: the 16 pages of a new one.
+pub(crate) fn pipe_capacity() -> u64 {
+    16 * crate::sys::page_size()
+}
 
 /// The calls that the launcher makes between installing the filter and the program's first
 /// instruction, and then those with which a probe waits and observes.
@@ -55,8 +57,16 @@ pub(crate) enum Response {
     LastDescriptor,
     /// Sets a file's length past the ceiling, which would fail and leave no trace.
     Oversize { length_index: usize },
-    /// The program sends SIGXFSZ itself, so death by it does not mean `file_size`.
+    /// The program sends SIGXFSZ or lowers RLIMIT_FSIZE itself, so death by that signal does not mean `file_size`.
     OwnSizeSignal,
+    /// Takes disk space without writing, so the kernel's write counters miss it.
+    Allocation,
+    /// Removes a file or folder, and with it the evidence of its size.
+    Removal,
+    /// Waits for a child, which then no longer counts against `processes`.
+    Reaping,
+    /// May have the kernel discard children unasked, and their write counters with them.
+    ChildSignalAction,
     /// Shared anonymous memory, whose pages can exist in no process's resident set.
     SharedMapping,
     /// Served by the supervisor, so that it is counted and cannot be executed.
@@ -77,6 +87,10 @@ impl Response {
             | Response::LastDescriptor
             | Response::Oversize { .. }
             | Response::OwnSizeSignal
+            | Response::Allocation
+            | Response::Removal
+            | Response::Reaping
+            | Response::ChildSignalAction
             | Response::SharedMapping => None,
         }
     }
@@ -126,7 +140,7 @@ pub(crate) fn for_step(limits: &Limits, writes_to_host: bool) -> Vec<Guard> {
     let last_descriptor = || one_of(&[limits[Limit::OpenFiles] as i32]);
     let oversize = || Test::Range { min: limits[Limit::FileSize] + 1, max: i64::MAX as u64 };
     let size_signal = || one_of(&[libc::SIGXFSZ]);
-    let large_pipe = Test::Range { min: PIPE_CAPACITY + 1, max: u32::MAX.into() };
+    let large_pipe = Test::Range { min: pipe_capacity() + 1, max: u32::MAX.into() };
     let buffer_size = one_of(&[libc::SO_SNDBUF, libc::SO_RCVBUF]);
     let new_listener = all_bits(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32);
     let mut guards = vec![
@@ -146,7 +160,13 @@ pub(crate) fn for_step(limits: &Limits, writes_to_host: bool) -> Vec<Guard> {
         guard("truncate", [("length", oversize())], Oversize { length_index: 1 }),
         guard("ftruncate", [("length", oversize())], Oversize { length_index: 1 }),
         guard("fallocate", [("mode", one_of(&[0])), ("length", oversize())], Oversize { length_index: 3 }),
+        guard("fallocate", [], Allocation),
+        guard("wait4", [], Reaping),
+        guard("waitid", [], Reaping),
     ];
+    // At 0, where a program can lower it, RLIMIT_CORE no longer keeps a crash from the host's core handler.
+    guards.extend(setting_limit(libc::RLIMIT_CORE as i32, Answer(0)));
+    guards.extend(setting_limit(libc::RLIMIT_FSIZE as i32, OwnSizeSignal));
     let senders = ["kill", "tkill", "tgkill", "pidfd_send_signal", "rt_sigqueueinfo", "rt_tgsigqueueinfo"];
     guards.extend(senders.map(|call| guard(call, [("sig", size_signal())], OwnSizeSignal)));
     if writes_to_host {
@@ -156,6 +176,35 @@ pub(crate) fn for_step(limits: &Limits, writes_to_host: bool) -> Vec<Guard> {
         guards.extend(with_mode.map(|call| guard(call, [set_id()], SetId)));
         guards.extend(["open", "openat"].map(|call| guard(call, [set_id(), creates()], SetId)));
         guards.push(guard("openat2", [], Answer(libc::ENOSYS)));
+        let new_action = [("sig", one_of(&[libc::SIGCHLD])), ("action", not_null())];
+        guards.push(guard("rt_sigaction", new_action, ChildSignalAction));
+    }
+    guards
+}
+
+fn not_null() -> Test {
+    Test::NoneOf { mask: u64::MAX, values: vec![0] }
+}
+
+fn setting_limit(resource: i32, response: Response) -> [Guard; 2] {
+    let resource = || ("resource", one_of(&[resource]));
+    [
+        guard("setrlimit", [resource()], response),
+        guard("prlimit64", [resource(), ("new_limit", not_null())], response),
+    ]
+}
+
+/// Lets the supervisor see each temporary file before it is gone. A traced run does without: its tracer must see these
+/// calls.
+pub(crate) fn for_removals(policy: &Syscalls) -> Vec<Guard> {
+    let mut guards =
+        Vec::from(["unlink", "unlinkat", "rmdir"].map(|call| guard(call, [], Response::Removal)));
+    // Such a file could never get a name. As on a filesystem that lacks the feature, libraries then create and unlink one.
+    if policy.may_allow(if cfg!(target_arch = "x86_64") { "unlink" } else { "unlinkat" }) {
+        let nameless = || ("flags", all_bits(libc::O_TMPFILE | libc::O_EXCL));
+        guards.extend(
+            ["open", "openat"].map(|call| guard(call, [nameless()], Response::Answer(libc::EOPNOTSUPP))),
+        );
     }
     guards
 }

@@ -67,13 +67,23 @@ pub(crate) fn is_marked(path: &std::path::Path, name: &CStr) -> bool {
 
 /// Whether no other descriptor, mapping or message refers to the file that is open read-only here.
 pub(crate) fn is_last_reference(file: BorrowedFd) -> bool {
+    try_lease(file, libc::F_WRLCK).is_ok()
+}
+
+/// Whether the file that is open read-only here is known to be open for writing elsewhere.
+pub(crate) fn has_writer(file: BorrowedFd) -> bool {
+    try_lease(file, libc::F_RDLCK) == Err(nix::errno::Errno::EAGAIN)
+}
+
+/// The kernel grants a lease only while no open conflicts with it.
+fn try_lease(file: BorrowedFd, kind: i32) -> Result<()> {
     const F_SETSIG: i32 = 10;
     // SAFETY: no memory is passed.
     let fcntl = |command: i32, value: i32| unsafe { syscall!(SYS_fcntl, file.as_raw_fd(), command, value) };
-    // The kernel grants this lease only to a file's one opener. Should another come, it sends a signal, and this
-    // one is ignored by default.
-    let leased = fcntl(F_SETSIG, libc::SIGURG).and_then(|_| fcntl(libc::F_SETLEASE, libc::F_WRLCK));
-    leased.and_then(|_| fcntl(libc::F_SETLEASE, libc::F_UNLCK)).is_ok()
+    // Should such an open come meanwhile, the kernel sends a signal, and this one is ignored by default.
+    fcntl(F_SETSIG, libc::SIGURG)?;
+    fcntl(libc::F_SETLEASE, kind)?;
+    fcntl(libc::F_SETLEASE, libc::F_UNLCK).map(drop)
 }
 
 /// Sets the times of the very file, link or not, behind a descriptor of any kind.

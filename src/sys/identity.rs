@@ -98,6 +98,24 @@ pub(crate) fn become_user_past_modes(ids: Ids) -> Result<()> {
     prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE, CAP_DAC_OVERRIDE).map(drop)
 }
 
+/// Who a confined program is, when root has started it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ProgramUser {
+    pub(crate) ids: Ids,
+    pub(crate) passes_modes: bool,
+}
+
+/// Root in a container lacks CAP_SYS_PTRACE. So if `attach` is refused, this thread becomes the program's user for
+/// good, and tries again.
+pub(crate) fn attach_as(user: &mut Option<ProgramUser>, attach: impl Fn() -> Result<()>) -> Result<()> {
+    let attached = attach();
+    match user.take_if(|_| attached == Err(Errno::EPERM)) {
+        Some(ProgramUser { ids, passes_modes: true }) => become_user_past_modes(ids).and_then(|()| attach()),
+        Some(ProgramUser { ids, passes_modes: false }) => become_user(ids).and_then(|()| attach()),
+        None => attached,
+    }
+}
+
 /// Keeps across exec the two capabilities with which a process can enter a sibling's namespaces.
 pub(crate) fn keep_only_setns() -> Result<()> {
     const KEPT: [u32; 2] = [18, 21]; // CAP_SYS_CHROOT and CAP_SYS_ADMIN

@@ -15,6 +15,7 @@ pub(crate) mod seccomp;
 pub(crate) mod service;
 pub(crate) mod signals;
 pub(crate) mod socket;
+pub(crate) mod writes;
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
@@ -50,6 +51,14 @@ pub(crate) fn now() -> u64 {
 pub(crate) fn page_size() -> u64 {
     // SAFETY: reads a constant of the process.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// The first two numbers of the kernel's release.
+pub(crate) fn kernel_version() -> Option<(u32, u32)> {
+    let names = nix::sys::utsname::uname().ok()?;
+    let mut numbers =
+        names.release().to_str()?.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().ok());
+    numbers.next()?.zip(numbers.next()?)
 }
 
 /// Not procfs's, which before Linux 6.4 reads a file that is closed to a thread with the program's file ids.

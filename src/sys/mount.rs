@@ -37,18 +37,22 @@ pub(crate) fn create(kind: &CStr, options: &[(&CStr, &CStr)], attributes: u64) -
     }
 }
 
-/// Changes the options of a mounted filesystem.
-pub(crate) fn reconfigure(mount: BorrowedFd, options: &[(&CStr, &CStr)]) -> Result<()> {
+/// The settings of a mounted filesystem. Whoever owns its user namespace can change them through this, from outside too.
+pub(crate) fn settings(mount: BorrowedFd) -> Result<OwnedFd> {
     const CLOEXEC_AND_EMPTY_PATH: u32 = 1 | 8;
+    // SAFETY: the path is a C string, and the result a new descriptor.
+    unsafe { Ok(adopt(syscall!(SYS_fspick, mount.as_raw_fd(), c"".as_ptr(), CLOEXEC_AND_EMPTY_PATH)?)) }
+}
+
+pub(crate) fn reconfigure(settings: BorrowedFd, options: &[(&CStr, &CStr)]) -> Result<()> {
     const SET_STRING: u32 = 1;
     const RECONFIGURE: u32 = 7;
-    // SAFETY: every pointer is a C string, and the context is a new descriptor.
+    // SAFETY: every pointer is a C string.
     unsafe {
-        let context = adopt(syscall!(SYS_fspick, mount.as_raw_fd(), c"".as_ptr(), CLOEXEC_AND_EMPTY_PATH)?);
         for (key, value) in options {
-            syscall!(SYS_fsconfig, context.as_raw_fd(), SET_STRING, key.as_ptr(), value.as_ptr(), 0)?;
+            syscall!(SYS_fsconfig, settings.as_raw_fd(), SET_STRING, key.as_ptr(), value.as_ptr(), 0)?;
         }
-        syscall!(SYS_fsconfig, context.as_raw_fd(), RECONFIGURE, 0, 0, 0).map(drop)
+        syscall!(SYS_fsconfig, settings.as_raw_fd(), RECONFIGURE, 0, 0, 0).map(drop)
     }
 }
 

@@ -145,14 +145,27 @@ pub(crate) enum Ending {
     Signalled(i32),
 }
 
+/// A child that has ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ended {
+    pub(crate) pid: i32,
+    pub(crate) ending: Ending,
+    /// The most bytes that it, or a descendant that it waited for, has had resident.
+    pub(crate) largest_resident: u64,
+}
+
 /// `waitid` for children of any kind. `None` if WNOHANG found nobody.
-pub(crate) fn wait(kind: libc::idtype_t, id: i32, options: i32) -> Result<Option<(i32, Ending)>> {
-    // SAFETY: zeroes are a valid siginfo_t, and waitid fills the fields that are read.
+pub(crate) fn wait(kind: libc::idtype_t, id: i32, options: i32) -> Result<Option<Ended>> {
+    // SAFETY: zeroes are valid for both structures, and waitid fills the fields that are read.
     unsafe {
-        let mut info: libc::siginfo_t = std::mem::zeroed();
-        syscall!(SYS_waitid, kind, id, &raw mut info, options | libc::__WALL, 0)?;
+        let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = std::mem::zeroed();
+        syscall!(SYS_waitid, kind, id, &raw mut info, options | libc::__WALL, &raw mut usage)?;
         let ending = if info.si_code == libc::CLD_EXITED { Ending::Exited } else { Ending::Signalled };
-        Ok((info.si_pid() != 0).then(|| (info.si_pid(), ending(info.si_status()))))
+        Ok((info.si_pid() != 0).then(|| Ended {
+            pid: info.si_pid(),
+            ending: ending(info.si_status()),
+            largest_resident: usage.ru_maxrss as u64 * 1024,
+        }))
     }
 }
 
@@ -208,4 +221,10 @@ impl Drop for ShortSlices {
     fn drop(&mut self) {
         let _ = Self::apply(&self.0);
     }
+}
+
+/// Whether a filter answers `clone3` with EPERM.
+pub(crate) fn is_clone3_forbidden() -> bool {
+    // SAFETY: with no arguments to read, the call fails.
+    unsafe { syscall!(SYS_clone3, 0, 0) == Err(Errno::EPERM) }
 }

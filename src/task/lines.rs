@@ -30,7 +30,12 @@ impl<'a> Lines<'a> {
                 return Ok(None);
             }
             self.number += 1;
-            if self.number == 1 && (line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff")) {
+            if self.number == 1
+                && matches!(
+                    line[..],
+                    [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, 1..=255, 0, ..] | [1..=255, 0, _, 0, ..]
+                )
+            {
                 return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
             }
             if line.len() as u64 > LONGEST_LINE && !line.ends_with(b"\n") {

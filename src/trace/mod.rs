@@ -67,7 +67,7 @@ impl Failure {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Occurrences {
     pub(crate) count: u64,
-    /// How many calls the step had made by the latest.
+    /// When the latest was, by [`crate::sys::now`].
     pub(crate) latest: u64,
 }
 
@@ -83,9 +83,9 @@ pub(crate) struct Trace {
     /// Executing files of the scratch folder, and asking whether it could.
     pub(crate) scratch_uses: BTreeSet<Use>,
     pub(crate) failures: BTreeMap<Failure, Occurrences>,
-    /// How many calls were made before the script was first opened.
+    /// The calls that a guard has answered in the kernel's place, each with its errno.
+    pub(crate) adjusted: BTreeSet<(&'static str, i32)>,
     pub(crate) script_opened_at: Option<u64>,
-    pub(crate) calls_made: u64,
     pub(crate) most_tasks: u64,
     pub(crate) most_descriptors: u64,
     pub(crate) longest_file: u64,
@@ -107,11 +107,17 @@ impl Trace {
         }
     }
 
+    pub(crate) fn record_adjusted(&mut self, syscall: &'static str, errno: i32) {
+        self.adjusted.insert((syscall, errno));
+    }
+
     /// Adds what the supervisor saw to what the tracer saw.
     pub(crate) fn absorb(&mut self, other: Trace) {
         self.calls.extend(other.calls);
         self.used.extend(other.used);
         self.links.extend(other.links);
+        self.failures.extend(other.failures);
+        self.adjusted.extend(other.adjusted);
         self.scratch_uses.extend(other.scratch_uses);
         self.is_truncated |= other.is_truncated;
     }

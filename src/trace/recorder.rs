@@ -9,7 +9,7 @@ use crate::plan::paths::View;
 use crate::policy::Access;
 use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
-use crate::sys::process::Ids;
+use crate::sys::{self, identity::ProgramUser};
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use std::path::{Path, PathBuf};
@@ -22,8 +22,7 @@ pub(crate) struct Setting {
     pub(crate) view: View,
     pub(crate) scratch: PathBuf,
     pub(crate) script: Option<PathBuf>,
-    /// Under root without a user namespace: who the program is, and whether it passes file modes.
-    pub(crate) user: Option<(Ids, bool)>,
+    pub(crate) user: Option<ProgramUser>,
 }
 
 /// A call whose result is awaited.
@@ -49,15 +48,25 @@ impl Recorder {
         Self::new(setting, "/")
     }
 
-    /// For a call that the supervisor answers. Nobody sees its result, so it counts if it should succeed.
+    /// For a call that the supervisor answers. Nobody sees its result, so that is taken to be what the grants say.
     pub(crate) fn foresee(&mut self, thread: i32, syscall: &'static str, args: &[u64; 6]) {
         for (path, usage) in self.operands(thread, syscall, args).paths {
             let needed =
                 if usage == Use::Entry { path.real.parent().unwrap_or(&path.real) } else { &path.real };
             let is_allowed =
                 self.setting.view.covering(&path.real).map(|(_, visible)| visible.allows(usage.access()));
-            if is_allowed.unwrap_or(path.real.starts_with(&self.setting.scratch)) && needed.exists() {
-                self.succeeded(path, usage);
+            let is_allowed = is_allowed.unwrap_or(path.real.starts_with(&self.setting.scratch));
+            // The supervisor serves these names itself, and records its own refusals of the other calls.
+            let is_landlocks =
+                ["open", "link"].iter().any(|part| syscall.contains(part)) && !path.real.starts_with("/dev");
+            match (needed.exists(), is_allowed) {
+                (true, true) => self.succeeded(path, usage),
+                (true, false) if self.wants_failures() && is_landlocks => {
+                    let failure =
+                        Failure { syscall, errno: libc::EACCES, target: Target::Path(path.real, usage) };
+                    self.trace.record_failure(failure, sys::now());
+                }
+                _ => {}
             }
         }
     }
@@ -84,7 +93,6 @@ impl Recorder {
     pub(super) fn enter(&mut self, thread: i32, number: u32, args: [u64; 6]) -> Option<Pending> {
         let call = Call { audit_arch: Arch::NATIVE.audit_id(), number, args };
         let shape = Shape::of(&call, Verdict::Allow, self.setting.tracing.base())?;
-        self.trace.calls_made += 1;
         self.trace.record_call(shape, || None);
         self.note_sizes(shape.syscall, &args);
         let pending = self.operands(thread, shape.syscall, &args);
@@ -169,14 +177,14 @@ impl Recorder {
                 targets.push(address.map_or(Target::Nothing, Target::Address));
             }
             for target in targets {
-                self.trace.record_failure(Failure { syscall, errno, target }, self.trace.calls_made);
+                self.trace.record_failure(Failure { syscall, errno, target }, sys::now());
             }
         }
     }
 
     fn succeeded(&mut self, Resolved { real, links, passed }: Resolved, usage: Use) {
         if usage == Use::Read && self.setting.script.as_ref() == Some(&real) {
-            self.trace.script_opened_at.get_or_insert(self.trace.calls_made);
+            self.trace.script_opened_at.get_or_insert(sys::now());
         }
         if self.wants_failures() {
             return;

@@ -23,8 +23,8 @@ impl Tracer {
     pub(crate) fn attach(pid: i32, setting: Setting) -> io::Result<Self> {
         let (sender, attached) = sync_channel(1);
         let thread = std::thread::Builder::new().name("qharden-tracer".to_owned()).spawn(move || {
-            let recorder =
-                seize(pid, &setting).and_then(|()| Recorder::new(setting, &format!("/proc/{pid}/root")));
+            let seized = identity::attach_as(&mut setting.user.clone(), || ptrace::seize(pid));
+            let recorder = seized.and_then(|()| Recorder::new(setting, &format!("/proc/{pid}/root")));
             let _ = sender.send(recorder.as_ref().map(drop).map_err(|errno| *errno));
             let (pending, alive) = Default::default();
             let state = State { recorder: recorder?, pending, alive, cores: crate::workers::cores() };
@@ -40,19 +40,6 @@ impl Tracer {
     /// Call this once no traced process is left.
     pub(crate) fn finish(self) -> io::Result<Trace> {
         Ok(self.0.join().map_err(|_| io::Error::other("the tracer panicked"))??)
-    }
-}
-
-/// Root in a container lacks CAP_SYS_PTRACE, and so traces as the program's own user.
-fn seize(pid: i32, setting: &Setting) -> nix::Result<()> {
-    match (ptrace::seize(pid), setting.user) {
-        (Err(Errno::EPERM), Some((ids, true))) => {
-            identity::become_user_past_modes(ids).and_then(|()| ptrace::seize(pid))
-        }
-        (Err(Errno::EPERM), Some((ids, false))) => {
-            identity::become_user(ids).and_then(|()| ptrace::seize(pid))
-        }
-        (seized, _) => seized,
     }
 }
 

@@ -7,17 +7,19 @@ use crate::plan::egress::keep_out_of_sight;
 use crate::plan::paths::View;
 use crate::policy::Policy;
 use crate::policy::limits::Limit;
+use crate::profile::builtin::Edition;
 use crate::task::Language;
 use crate::text::quoted;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::Path;
 
 /// A profile that is named plainly is the only one: no task falls back on a looser built-in one beside it.
-pub(super) fn profiles(args: &Args) -> Result<Profiles> {
+pub(super) fn profiles(args: &Args, edition: Edition) -> Result<Profiles> {
     let (mut policies, mut for_the_rest, mut has_plain) = (BTreeMap::new(), None, false);
     for choice in &args.profile {
         let pair = choice.to_str().and_then(|text| text.split_once('=')).filter(|_| !choice.exists());
-        let policy = Policy::load(pair.map_or(choice.as_path(), |(_, profile)| Path::new(profile)))?;
+        let policy =
+            Policy::load_from(edition, pair.map_or(choice.as_path(), |(_, profile)| Path::new(profile)))?;
         let named = pair.map(|(language, _)| Language::named(language)).transpose().map_err(Error::input)?;
         let language = named.or(policy.interpreter.as_deref().and_then(Language::run_by));
         has_plain |= pair.is_none();
@@ -37,7 +39,9 @@ pub(super) fn profiles(args: &Args) -> Result<Profiles> {
     for language in Language::ALL {
         match (policies.entry(language), &for_the_rest) {
             (Entry::Vacant(slot), Some(policy)) => drop(slot.insert(policy.clone())),
-            (Entry::Vacant(slot), None) if !has_plain => drop(slot.insert(Policy::load(language.profile())?)),
+            (Entry::Vacant(slot), None) if !has_plain => {
+                slot.insert(Policy::load_from(edition, language.profile().as_ref())?);
+            }
             _ => {}
         }
     }

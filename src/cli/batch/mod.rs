@@ -1,27 +1,29 @@
 //! `qharden batch`.
 
 mod choices;
+mod resume;
 mod source;
 
 use super::destination::Destination;
 use super::interrupt::Interrupt;
 use super::options::Overrides;
 use super::{EXIT_NEGATIVE, print_to_stderr, progress, say};
-use crate::batch::Batch;
 use crate::batch::html::Page;
 use crate::batch::intake::{Done, Intake};
 use crate::batch::profiles::Profiles;
 use crate::batch::record::Record;
 use crate::batch::results::{Format, IfItExists, Results};
 use crate::batch::summary::Summary;
+use crate::batch::{Batch, capacity};
 use crate::error::{Error, Result};
+use crate::profile::builtin::Edition;
+use crate::task::Whitespace;
 use crate::task::humaneval::Problems;
-use crate::task::{Language, Whitespace};
 use crate::text::{escape_json, printable, quoted};
 use crate::workers;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 
 const SCHEMA: u32 = 1;
 
@@ -51,6 +53,9 @@ pub(super) struct Args {
     /// Run only the tasks that RESULTS lacks
     #[arg(long, requires = "out", conflicts_with = "force")]
     resume: bool,
+    /// Also run these again, in place of their earlier results
+    #[arg(long, value_enum, value_delimiter = ',', requires = "resume", ignore_case = true)]
+    retry: Vec<resume::Retry>,
     /// Replace RESULTS if it exists
     #[arg(long)]
     force: bool,
@@ -100,13 +105,14 @@ impl Tally {
 
 pub(super) fn main(args: &Args) -> Result<u8> {
     refuse_clashes(args)?;
-    let mut profiles = choices::profiles(args)?;
+    let mut profiles = choices::profiles(args, Edition::Current)?;
     let problems = args.problems.as_deref().map(Problems::load).transpose()?.unwrap_or_default();
     let known_problems = problems.count();
     let [html, summary] =
         [&args.html, &args.summary].map(|path| path.as_deref().map(Destination::open).transpose());
     let (html, summary) = (html?, summary?);
     let interrupt = Interrupt::catch()?;
+    interrupt.enforce();
     let out = args.out.as_deref().filter(|path| *path != Path::new("-"));
     let shows_progress =
         !args.quiet && (out.is_some() || !std::io::stdout().is_terminal()) && std::io::stderr().is_terminal();
@@ -132,22 +138,35 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     } else {
         IfItExists::Refuse
     };
+    let earlier = resume::Earlier::new(args);
     let results = Results::open(
         out,
         args.format.unwrap_or(if is_csv { Format::Csv } else { Format::Jsonl }),
         choice,
         |record| {
-            check_settings(&record, &profiles)?;
-            done.add(&record);
-            tally.add(&record);
-            Ok(())
+            let stays = earlier.keeps(&record, &profiles)?;
+            if stays {
+                done.add(&record);
+                tally.add(&record);
+            }
+            Ok(stays)
         },
     )?;
 
     let bar = progress::Bar::new(tally.summary.tasks, total);
-    let jobs = args.jobs.map_or_else(workers::cores, usize::from);
-    let batch =
-        Batch { profiles: &profiles, whitespace: args.whitespace, jobs, interrupt: interrupt.descriptor() };
+    let (jobs, has_told) = (bearable_jobs(args, &profiles), Once::new());
+    let on_shortage = |error: &Error| {
+        has_told.call_once(|| {
+            say(format!("{error}; fewer tasks run at once for now, and those that were hit run again"))
+        })
+    };
+    let batch = Batch {
+        profiles: &profiles,
+        whitespace: args.whitespace,
+        jobs,
+        interrupt: interrupt.descriptor(),
+        on_shortage: &on_shortage,
+    };
     let shared = Mutex::new((results, tally, bar));
     let ran = batch.run(Intake::new(lines, problems, &profiles, done), |record| {
         let (results, tally, bar) = &mut *shared.lock().expect("no worker panics");
@@ -176,16 +195,12 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     Ok(if tally.summary.has_errors() { EXIT_NEGATIVE } else { 0 })
 }
 
-fn check_settings(record: &Record, profiles: &Profiles) -> Result<()> {
-    match record.language.as_deref().map(Language::named) {
-        Some(Ok(language)) if profiles.settings(language) != record.settings.as_deref() => {
-            Err(Error::input(format!(
-                "the profile for {}, or an option, has changed since these results were made; resume as before, or start over with --force",
-                language.name()
-            )))
-        }
-        _ => Ok(()),
-    }
+fn bearable_jobs(args: &Args, profiles: &Profiles) -> usize {
+    let wanted = args.jobs.map_or_else(workers::cores, usize::from);
+    capacity::fewer_than(wanted, profiles.most_processes()).map_or(wanted, |(jobs, cause)| {
+        say(format!("running {jobs} at once and not {wanted}, since {cause}"));
+        jobs
+    })
 }
 
 /// One file must not serve twice, or an output would replace an input or another output.

@@ -11,6 +11,7 @@ mod sockets;
 pub(super) use request::Request;
 
 use super::watch::{FileId, Handles, Watch};
+use crate::error::is_shortage;
 use crate::plan::Plan;
 use crate::report::denials::{self, Denials};
 use crate::seccomp::confined::Errand;
@@ -22,7 +23,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::fstat;
 use std::collections::HashSet;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 /// Runs `action` with no more rights over files than a confined program has. Root in a container also needs this
@@ -102,6 +103,29 @@ impl<'a> Broker<'a> {
         }
     }
 
+    /// What an `unlink`, `unlinkat` or `rmdir` is about to remove, if that is the run's to change.
+    pub(super) fn removed_by(&self, call: &Request) -> Result<Option<(OwnedFd, PathBuf)>> {
+        let (from, address) = match call.syscall {
+            "unlinkat" => (call.args[0] as i32, call.args[1]),
+            _ => (libc::AT_FDCWD, call.args[0]),
+        };
+        let file = match call.text(address).and_then(|path| call.entry(from, &path)) {
+            Err(errno) if !is_shortage(errno) => return Ok(None),
+            file => file?,
+        };
+        let is_the_runs = |real: &PathBuf| match self.plan.view.covering(real) {
+            Some((_, visible)) => visible.writable,
+            None => {
+                real.starts_with(&self.scratch) || (self.plan.root.is_some() && real.starts_with("/dev/shm"))
+            }
+        };
+        Ok(request::path_of(file.as_fd()).ok().filter(is_the_runs).map(|real| (file, real)))
+    }
+
+    pub(super) fn is_in_scratch(&self, real: &Path) -> bool {
+        real.starts_with(&self.scratch) && self.plan.view.covering(real).is_none()
+    }
+
     fn may_change(&self, real: &Path) -> bool {
         let granted = self
             .plan
@@ -161,7 +185,6 @@ fn shared_name(call: &Request, handles: &Handles) -> Result<Answer> {
         "open" | "openat" => {
             let flags = OFlag::from_bits_truncate(call.args[first + 1] as i32);
             call.give(objects.open(&name, flags)?.as_fd(), flags.contains(OFlag::O_CLOEXEC), None)
-                .map(Answer::Return)
         }
         "link" | "linkat" => {
             objects.link(&name, &name_at(2 * first + 1).ok_or(Errno::EXDEV)?).map(|()| Answer::Return(0))

@@ -1,7 +1,7 @@
 //! A call that waits for the supervisor, and its arguments as the supervisor's own copies.
 
 use crate::sys::ptrace::{read_memory, read_string};
-use crate::sys::seccomp;
+use crate::sys::seccomp::{self, Answer};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, open, openat2, readlink};
@@ -45,7 +45,7 @@ impl Request<'_> {
     }
 
     /// A handle on one of the thread's open files, or on its working folder.
-    pub(super) fn descriptor(&self, number: i32) -> Result<OwnedFd> {
+    pub(in crate::launch) fn descriptor(&self, number: i32) -> Result<OwnedFd> {
         let name = if number == libc::AT_FDCWD { "cwd".to_owned() } else { format!("fd/{number}") };
         let file = open(
             format!("/proc/{}/{name}", self.thread).as_str(),
@@ -81,12 +81,33 @@ impl Request<'_> {
         openat2(start.as_ref().map_or(AT_FDCWD, AsFd::as_fd), path, how)
     }
 
+    /// A handle on the entry that `path` names in the thread's own root, which may be a private one. Only for measuring:
+    /// a path that leaves its starting folder is not followed there.
+    pub(super) fn entry(&self, from: i32, path: &[u8]) -> Result<OwnedFd> {
+        let (path, flags) = (Path::new(OsStr::from_bytes(path)), OFlag::O_PATH | OFlag::O_CLOEXEC);
+        let (start, bounds) = match path.is_absolute() {
+            true => (
+                open(format!("/proc/{}/root", self.thread).as_str(), flags, Mode::empty())?,
+                ResolveFlag::RESOLVE_IN_ROOT,
+            ),
+            false => (self.descriptor(from)?, ResolveFlag::RESOLVE_BENEATH),
+        };
+        let how = OpenHow::new()
+            .flags(flags | OFlag::O_NOFOLLOW)
+            .resolve(bounds | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+        self.still_waiting(openat2(start, path, how))
+    }
+
     pub(in crate::launch) fn give(
         &self,
         file: BorrowedFd,
         closes_on_exec: bool,
         replaced: Option<u32>,
-    ) -> Result<i64> {
-        seccomp::give_descriptor(self.listener, self.id, file, closes_on_exec, replaced)
+    ) -> Result<Answer> {
+        Ok(match seccomp::give_descriptor(self.listener, self.id, file, closes_on_exec, replaced) {
+            // It is the program's table that is full.
+            Err(Errno::EMFILE) => Answer::Fail(libc::EMFILE),
+            number => Answer::Return(number?),
+        })
     }
 }

@@ -27,13 +27,13 @@ fn new_socket() -> Result<OwnedFd> {
     socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)
 }
 
-fn hand_over(call: &Request, socket: &OwnedFd, flags: i32, replaced: Option<u32>) -> Result<i64> {
+fn hand_over(call: &Request, socket: &OwnedFd, flags: i32, replaced: Option<u32>) -> Result<Answer> {
     fcntl(socket, FcntlArg::F_SETFL(OFlag::from_bits_truncate(flags) & OFlag::O_NONBLOCK))?;
     call.give(socket.as_fd(), flags & libc::O_CLOEXEC != 0, replaced)
 }
 
 pub(super) fn give_idle(call: &Request) -> Result<Answer> {
-    hand_over(call, &new_socket()?, call.args[1] as i32, None).map(Answer::Return)
+    hand_over(call, &new_socket()?, call.args[1] as i32, None)
 }
 
 impl Broker<'_> {

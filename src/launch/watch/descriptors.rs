@@ -42,6 +42,11 @@ impl<'a> Descriptors<'a> {
         self.counts.iter().copied().max().unwrap_or(0)
     }
 
+    /// How many threads could be using one.
+    pub(super) fn holders(&self) -> u64 {
+        self.tree.tasks()
+    }
+
     pub(super) fn total(&self) -> u64 {
         self.counts.iter().sum()
     }
@@ -97,10 +102,12 @@ fn has_descriptors_in_transit(process: &Process) -> Result<bool> {
         return Ok(false);
     };
     let carries = |name: &String| {
-        let info = proc::read(&process.folder, &format!("{folder}/{name}"));
-        info.map_or(true, |info| info.and_then(|info| proc::number(&info, "scm_fds:")) > Some(0))
+        let info = proc::read(&process.folder, &format!("{folder}/{name}"))?;
+        Ok(info.and_then(|info| proc::number(&info, "scm_fds:")) > Some(0))
     };
-    Ok(proc::list(&process.folder, &folder).map_or(true, |names| names.iter().any(carries)))
+    let found = proc::list(&process.folder, &folder)
+        .and_then(|names| names.iter().map(carries).find(|found| *found != Ok(false)).unwrap_or(Ok(false)));
+    if found == Err(Errno::EACCES) { Ok(true) } else { found }
 }
 
 fn table(process: &Process) -> Option<String> {

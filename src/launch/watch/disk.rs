@@ -1,75 +1,66 @@
 //! The `disk` and `file_size` ceilings.
 //!
-//! A private scratch folder is a filesystem, which counts itself. Folders of the host are walked,
-//! and compared with how they were before the step.
+//! A private scratch folder is a filesystem, which counts itself. Folders of the host are walked.
 
-use super::descriptors::Descriptors;
-use super::walk::{self, Tally, Walk};
+use super::descriptors::{Descriptors, is_kind};
+use super::host_folders::HostFolders;
+use super::temporaries::{MOST_KEPT, Temporaries};
+use super::walk::{self, Paced, Scope, Tally, Walk};
 use super::{Given, Handles};
 use crate::child::scratch;
 use crate::plan::backstops::SMALLEST_FILE;
-use crate::plan::{Plan, Step, c_string};
+use crate::plan::{Plan, Step};
 use crate::policy::limits::Limit;
 use crate::report::Breach;
 use crate::sys;
 use nix::Result;
-use nix::errno::Errno;
-use nix::fcntl::AT_FDCWD;
 use nix::sys::resource::Resource;
-use nix::sys::stat::fstat;
-use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
-use std::collections::{BTreeMap, BTreeSet};
+use nix::sys::stat::{FileStat, fstat};
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-const ENTRIES_PER_SAMPLE: usize = 256;
+/// How many bytes a program could add in a nanosecond.
+pub(super) const FASTEST_WRITING: u64 = 3;
+
+/// How a sample finds out what the host's folders hold.
+pub(super) enum Look {
+    /// It walks on a little. Small folders it walks whole if the run may be over.
+    Usual,
+    /// The same, but the program is about to remove something, and waits.
+    BeforeRemoval,
+    /// They were just walked, with the run held still.
+    Walked(Tally),
+    /// No process is left.
+    Last,
+}
 
 pub(super) struct Disk {
     disk: u64,
     file_size: u64,
     /// No file that the program wrote can be longer than this.
     longest_possible: u64,
+    /// The lengths above `file_size` that were there before the step.
+    given_lengths: BTreeSet<u64>,
     /// What earlier commands of a workspace have used up.
     carried: u64,
+    has_grants: bool,
     has_private_scratch: bool,
-    grants: Vec<OwnedFd>,
+    /// Set while init has yet to make a scratch folder on the host.
+    awaits_scratch: bool,
     /// The bytes and files in a private scratch folder when the step began.
     pub(super) scratch_before: (u64, u64),
-    pub(super) host_before: Tally,
-    /// The bytes in use on each host filesystem when the step began.
-    filesystems_before: BTreeMap<u64, u64>,
-    host_growth: u64,
-    is_partly_hidden: bool,
-    host_walk: Paced,
+    /// How much a private scratch folder can grow.
+    scratch_room: u64,
+    room_for_temporaries: u64,
     private_walk: Paced,
+    pub(super) host: HostFolders,
+    temporaries: Temporaries,
     last_total: u64,
+    /// The same without the temporaries.
+    last_lasting: u64,
+    looked_at: u64,
     pub(super) peak: u64,
     pub(super) is_growing: bool,
-}
-
-/// A walk that is repeated, with rests in proportion to its cost.
-#[derive(Default)]
-struct Paced {
-    walk: Option<Walk>,
-    spent_ns: u64,
-    resumes_at: u64,
-}
-
-impl Paced {
-    fn step(&mut self, is_last: bool, start: impl FnOnce() -> Walk) -> Option<Tally> {
-        const REST: u64 = 10;
-        let began = sys::now();
-        if is_last {
-            return Some(start().finish());
-        }
-        if began < self.resumes_at {
-            return None;
-        }
-        let is_complete = self.walk.get_or_insert_with(start).advance(ENTRIES_PER_SAMPLE);
-        self.spent_ns += sys::now() - began;
-        let tally = self.walk.take_if(|_| is_complete)?.tally;
-        self.resumes_at = began + std::mem::take(&mut self.spent_ns) * REST;
-        Some(tally)
-    }
 }
 
 /// What all in a scratch folder costs against `disk`: without end, if a part cannot be seen.
@@ -78,7 +69,7 @@ pub(in crate::launch) fn held_by(folder: BorrowedFd, plan: &Plan) -> Result<u64>
         Some(_) => {
             scratch::usage(folder).map(|(bytes, files)| bytes.max(files.saturating_sub(1) * SMALLEST_FILE))
         }
-        None => Ok(match Walk::new([folder], u64::MAX).finish() {
+        None => Ok(match Walk::whole(&[folder], &Scope { file_size: u64::MAX, ..Scope::default() })? {
             Tally { unseen: 0, bytes, .. } => bytes.saturating_sub(SMALLEST_FILE),
             _ => u64::MAX,
         }),
@@ -87,44 +78,47 @@ pub(in crate::launch) fn held_by(folder: BorrowedFd, plan: &Plan) -> Result<u64>
 
 impl Disk {
     pub(super) fn new(plan: &Plan, step: &Step, handles: &Handles, given: &Given) -> Result<Self> {
-        let placed = &given.placed;
+        let (ceiling, file_size) = (step.limits[Limit::Disk], step.limits[Limit::FileSize]);
         let shared = handles.scratch.as_ref().filter(|_| given.shares_disk);
         let held = shared.map(|folder| held_by(folder.as_fd(), plan)).transpose()?;
-        let pin = |path| sys::fd::pin(AT_FDCWD, &c_string(path).map_err(|_| Errno::EINVAL)?);
         let backstop = step.backstops.rlimits.iter().find(|limit| limit.resource == Resource::RLIMIT_FSIZE);
+        let on_host = handles.scratch.as_ref().filter(|_| plan.root.is_none());
         let mut disk = Self {
-            disk: step.limits[Limit::Disk],
-            file_size: step.limits[Limit::FileSize],
+            disk: ceiling,
+            file_size,
             longest_possible: backstop.map_or(u64::MAX, |limit| limit.hard),
+            given_lengths: given.placed.iter().copied().collect(),
             // Past the ceiling already, a command can still make room.
-            carried: held.unwrap_or(0).min(step.limits[Limit::Disk]),
+            carried: held.unwrap_or(0).min(ceiling),
+            has_grants: plan.view.writable().next().is_some(),
             has_private_scratch: plan.root.is_some(),
-            grants: plan.view.writable().map(pin).collect::<Result<_>>()?,
+            awaits_scratch: plan.root.is_none() && on_host.is_none(),
             scratch_before: (0, 0),
-            host_before: Tally::default(),
-            filesystems_before: BTreeMap::new(),
-            host_growth: 0,
-            is_partly_hidden: false,
-            host_walk: Paced::default(),
+            scratch_room: step.backstops.scratch_bytes,
+            room_for_temporaries: step.backstops.scratch_bytes - ceiling,
             private_walk: Paced::default(),
+            host: HostFolders::new(plan, file_size, on_host)?,
+            temporaries: Temporaries::default(),
             last_total: 0,
+            last_lasting: 0,
+            looked_at: sys::now(),
             peak: 0,
             is_growing: false,
         };
-        disk.filesystems_before = disk.filesystems(handles)?;
-        disk.host_before = Walk::new(disk.host_roots(handles), disk.file_size).finish();
-        let private = Walk::new(disk.private_roots(handles), disk.file_size).finish();
-        disk.host_before.oversize.extend(private.oversize.into_iter().chain(placed.iter().copied()));
-        if !disk.has_private_scratch && handles.scratch.is_none() {
-            disk.host_before.bytes += SMALLEST_FILE
-                + placed.iter().map(|length| length.max(&1).next_multiple_of(SMALLEST_FILE)).sum::<u64>();
+        let private = Walk::whole(&disk.private_roots(handles), &disk.private_scope())?;
+        disk.given_lengths.extend(private.oversize.keys().chain(disk.host.before.oversize.keys()));
+        if disk.awaits_scratch {
+            let placed = given.placed.iter().map(|length| length.max(&1).next_multiple_of(SMALLEST_FILE));
+            disk.host.before.bytes += SMALLEST_FILE + placed.sum::<u64>();
+            disk.host.before.entries += 1 + given.placed.len() as u64;
         }
         Ok(disk)
     }
 
-    fn host_roots<'a>(&'a self, handles: &'a Handles) -> Vec<BorrowedFd<'a>> {
-        let scratch = handles.scratch.iter().filter(|_| !self.has_private_scratch);
-        self.grants.iter().chain(scratch).map(AsFd::as_fd).collect()
+    pub(super) fn start(&mut self, handles: &Handles, scratch_before: (u64, u64)) -> Result<()> {
+        self.scratch_before = scratch_before;
+        let made = handles.scratch.as_ref().filter(|_| std::mem::take(&mut self.awaits_scratch));
+        made.map_or(Ok(()), |folder| self.host.add_root(folder))
     }
 
     fn private_roots<'a>(&self, handles: &'a Handles) -> Vec<BorrowedFd<'a>> {
@@ -132,82 +126,153 @@ impl Disk {
         both.filter(|_| self.has_private_scratch).map(AsFd::as_fd).collect()
     }
 
-    fn filesystems(&self, handles: &Handles) -> Result<BTreeMap<u64, u64>> {
-        let used = |root| Ok((fstat(root)?.st_dev, scratch::usage(root)?.0));
-        self.host_roots(handles).into_iter().map(used).collect()
+    fn private_scope(&self) -> Scope {
+        Scope { file_size: self.file_size, stays_on_filesystem: true, ..Scope::default() }
+    }
+
+    fn is_in_private_scratch(&self, status: &FileStat, handles: &Handles) -> Result<bool> {
+        let scratch = self.private_roots(handles).first().map(fstat).transpose()?;
+        Ok(scratch.is_some_and(|scratch| scratch.st_dev == status.st_dev))
     }
 
     /// What the step has added to its scratch folder and grants, as far as they lie in memory.
-    pub(super) fn in_memory(&mut self, handles: &Handles) -> Result<u64> {
+    pub(super) fn in_memory(&self, handles: &Handles) -> Result<u64> {
         let private =
             self.private_roots(handles).first().map(|scratch| scratch::usage(*scratch)).transpose()?;
-        let is_tmpfs =
-            |root: &BorrowedFd| fstatfs(root).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC);
-        let on_host = match self.host_roots(handles).iter().any(is_tmpfs) {
-            true => self.filesystems(handles).map(|now| self.filesystem_growth(&now))?.min(self.disk),
-            false => 0,
-        };
-        Ok(private.map_or(0, |(bytes, _)| bytes.saturating_sub(self.scratch_before.0)) + on_host)
+        let private = private.map_or(0, |(bytes, _)| bytes.saturating_sub(self.scratch_before.0));
+        Ok(private + self.host.in_memory()?.min(self.disk))
     }
 
     /// How much more can be written before the backstop refuses it.
     pub(super) fn room(&self) -> u64 {
-        (self.disk + self.disk / 4).saturating_sub(self.last_total)
+        (self.disk + self.disk / 4).saturating_sub(self.last_total.max(self.host.possible()))
     }
 
-    pub(super) fn is_walking(&self) -> bool {
-        self.host_walk.walk.is_some()
+    /// Whether enough time has passed since the last sample for the run to be over.
+    pub(super) fn is_due(&self) -> bool {
+        let possible = self.last_total + (sys::now() - self.looked_at) * FASTEST_WRITING;
+        possible > self.disk || self.temporaries.count() > 0
     }
 
-    /// `descriptors` is absent in the last sample, when no process is left.
+    fn may_be_over(&self, margin: u64) -> bool {
+        self.last_total.saturating_sub(self.host.walked) + self.host.possible() > self.disk + margin
+    }
+
+    /// A walk of large folders is too slow to follow a program that writes on. The margin spares one that stays just below
+    /// its ceiling from being held at every write.
+    pub(super) fn calls_for_hold(&self) -> bool {
+        self.host.are_large() && self.may_be_over((self.disk / 8).max(1 << 20))
+    }
+
+    /// `file` is the program's, and about to be unlinked.
+    pub(super) fn note_removal(&mut self, file: &OwnedFd, handles: &Handles) -> Result<Option<Breach>> {
+        let status = fstat(file)?;
+        if !is_kind(&status, libc::S_IFREG) {
+            return Ok(None);
+        }
+        // Until it is let go of, a closed one takes up room in a private folder that the program has a right to.
+        let is_private = self.is_in_private_scratch(&status, handles)?;
+        let needed = (self.temporaries.count() as u64 + 1) * self.file_size.min(self.disk);
+        let lacks_room = is_private && needed > self.room_for_temporaries;
+        let settings = handles.scratch_settings.as_ref();
+        let can_keep = (is_private || self.host.are_on(status.st_dev))
+            && self.temporaries.count() < MOST_KEPT
+            && (!lacks_room || settings.is_some());
+        if can_keep
+            && self.temporaries.keep_if_written(file)?
+            && let Some(settings) = settings.filter(|_| lacks_room)
+        {
+            scratch::make_room(settings.as_fd(), self.scratch_before, self.scratch_room + needed)?;
+            self.room_for_temporaries = needed;
+        }
+        Ok(self.oversize([status.st_size as u64]))
+    }
+
+    /// The program asks for `length` bytes of this file at once. Past a backstop, that would fail and leave no trace.
+    pub(super) fn note_allocation(
+        &mut self,
+        file: &FileStat,
+        length: u64,
+        handles: &Handles,
+    ) -> Result<Option<Breach>> {
+        self.host.ledger.allocate(length);
+        let is_charged = self.is_in_private_scratch(file, handles)? || self.host.are_on(file.st_dev);
+        let observed = length.saturating_sub(walk::cost(file));
+        Ok((is_charged && observed > self.disk).then(|| Breach {
+            name: Limit::Disk,
+            ceiling: self.disk,
+            observed: length,
+            certain: true,
+        }))
+    }
+
+    fn oversize(&self, lengths: impl IntoIterator<Item = u64>) -> Option<Breach> {
+        let is_the_steps = |length: &u64| {
+            (self.file_size + 1..=self.longest_possible).contains(length)
+                && !self.given_lengths.contains(length)
+        };
+        let observed = lengths.into_iter().filter(is_the_steps).max()?;
+        Some(Breach { name: Limit::FileSize, ceiling: self.file_size, observed, certain: true })
+    }
+
+    /// The host's ledger must be up to date. `descriptors` is absent in the last sample.
     pub(super) fn sample(
         &mut self,
         handles: &Handles,
         descriptors: Option<&mut Descriptors>,
+        look: Look,
     ) -> Result<Option<Breach>> {
-        let is_last = descriptors.is_none();
-        let mut oversize = BTreeSet::new();
-        let (private, may_be_oversize) = self.private_growth(handles)?;
+        // A temporary file that is closed just now must not be counted beside what is written after it.
+        let (mut lengths, mut in_temporaries) = (Vec::new(), 0);
+        let (private, may_be_oversize) = loop {
+            let (kept, growth) = (self.temporaries.count(), self.private_growth(handles)?);
+            let closed = self.temporaries.release_closed()?;
+            lengths.extend(closed.lengths);
+            in_temporaries = in_temporaries.max(closed.peak);
+            if self.temporaries.count() == kept {
+                break growth;
+            }
+        };
+        let (roots, scope) = (self.private_roots(handles), self.private_scope());
         let has_files = |root: &BorrowedFd| !scratch::usage(*root).is_ok_and(|(_, files)| files <= 1);
-        if may_be_oversize || (is_last && self.private_roots(handles).iter().any(has_files)) {
-            let (roots, file_size) = (self.private_roots(handles), self.file_size);
-            let tally = self.private_walk.step(is_last, || Walk::new(roots, file_size));
-            oversize.extend(tally.into_iter().flat_map(|tally| tally.oversize));
+        let tally = match look {
+            Look::Last if roots.iter().any(has_files) => Some(Walk::whole(&roots, &scope)?),
+            _ if may_be_oversize => self.private_walk.step(&roots, &scope)?,
+            _ => None,
+        };
+        lengths.extend(tally.into_iter().flat_map(|tally| tally.oversize.into_keys()));
+        if !self.host.is_empty() {
+            self.host
+                .look_at_filesystems(self.file_size * descriptors.as_ref().map_or(0, |all| all.holders()))?;
+            lengths.extend(self.walk_host(look)?);
         }
-        let has_host_roots = !self.host_roots(handles).is_empty();
-        if has_host_roots {
-            oversize.extend(self.walk_host(handles, is_last)?);
-        }
-        let on_host = self.filesystems(handles)?;
-        let (mut unnamed, mut is_partly_hidden) = (0, self.is_partly_hidden);
-        if let Some(descriptors) = descriptors.filter(|_| may_be_oversize || has_host_roots) {
-            for status in descriptors.inspect()?.unnamed_files() {
-                oversize.extend(Some(status.st_size as u64).filter(|length| *length > self.file_size));
-                unnamed += if on_host.contains_key(&status.st_dev) { walk::cost(status) } else { 0 };
-            }
-            if self.carried + private + self.filesystem_growth(&on_host) > self.disk {
-                is_partly_hidden |= descriptors.hide_files_on(|device| on_host.contains_key(&device))?;
-            }
-        }
-        let unseen = if is_partly_hidden { self.filesystem_growth(&on_host) } else { 0 };
 
-        let total = self.carried + private + unseen.max(self.host_growth + unnamed);
-        self.peak = self.peak.max(total);
+        let (mut unnamed, mut is_partly_hidden) = (0, self.host.has_unseen_folders);
+        if let Some(descriptors) = descriptors.filter(|_| may_be_oversize || !self.host.is_empty()) {
+            for status in descriptors.inspect()?.unnamed_files() {
+                lengths.push(status.st_size as u64);
+                unnamed += if self.host.are_on(status.st_dev) { walk::cost(status) } else { 0 };
+            }
+            if self.carried + private + self.host.unseen > self.disk {
+                is_partly_hidden |= descriptors.hide_files_on(|device| self.host.are_on(device))?;
+            }
+        }
+        let unseen = if is_partly_hidden { self.host.unseen } else { 0 };
+        let total = self.carried + private + unseen.max(self.host.walked + unnamed);
+
+        // What was there both before and after those files was there beside them.
+        let lasting = total.saturating_sub(self.temporaries.cost()?);
+        let highest =
+            total.max(in_temporaries + lasting.min(std::mem::replace(&mut self.last_lasting, lasting)));
+        self.peak = self.peak.max(highest);
         self.is_growing = total > std::mem::replace(&mut self.last_total, total);
-        let is_new =
-            |length: &u64| *length <= self.longest_possible && !self.host_before.oversize.contains(length);
-        Ok(match oversize.into_iter().rev().find(is_new) {
-            Some(observed) => {
-                Some(Breach { name: Limit::FileSize, ceiling: self.file_size, observed, certain: true })
-            }
-            None if total > self.disk => {
-                // Others can write to a granted folder too.
-                let certain = (self.grants.is_empty() && !is_partly_hidden)
-                    || self.carried + private + unnamed > self.disk;
-                Some(Breach { name: Limit::Disk, ceiling: self.disk, observed: total, certain })
-            }
-            None => None,
-        })
+        self.looked_at = sys::now();
+
+        // Others can write to a granted folder too.
+        let certain = (!self.has_grants && !is_partly_hidden && total > self.disk)
+            || self.carried + in_temporaries.max(private + unnamed) > self.disk;
+        let over = Breach { name: Limit::Disk, ceiling: self.disk, observed: highest, certain };
+        Ok(self.oversize(lengths).or((highest > self.disk).then_some(over)))
     }
 
     /// What a private scratch folder has grown by, and whether it or /dev/shm could hold too long a file.
@@ -221,24 +286,16 @@ impl Disk {
         Ok((growth, bytes.max(scratch::usage(shared_memory)?.0) > self.file_size))
     }
 
-    /// Updates `host_growth` whenever a walk completes, and returns the oversize lengths it met.
-    fn walk_host(&mut self, handles: &Handles, is_last: bool) -> Result<BTreeSet<u64>> {
-        let mut paced = std::mem::take(&mut self.host_walk);
-        let tally = paced.step(is_last, || Walk::new(self.host_roots(handles), self.file_size));
-        self.host_walk = paced;
-        let Some(tally) = tally else {
-            return Ok(BTreeSet::new());
+    /// Returns the oversize lengths that it met.
+    fn walk_host(&mut self, look: Look) -> Result<Vec<u64>> {
+        let is_quick = !self.host.are_large();
+        let tally = match look {
+            Look::Walked(tally) => tally,
+            Look::Last => self.host.walk()?,
+            Look::BeforeRemoval if is_quick || self.calls_for_hold() => self.host.walk()?,
+            Look::Usual if is_quick && self.may_be_over(0) => self.host.walk()?,
+            Look::Usual | Look::BeforeRemoval => return self.host.walk_on(),
         };
-        self.host_growth = tally.bytes.saturating_sub(self.host_before.bytes);
-        self.is_partly_hidden = tally.unseen > 0;
-        Ok(tally.oversize)
-    }
-
-    /// The growth of the whole filesystems, which stands in for whatever the program hides from a walk.
-    fn filesystem_growth(&mut self, now: &BTreeMap<u64, u64>) -> u64 {
-        let growth = |(device, used): (&u64, &u64)| {
-            used.saturating_sub(*self.filesystems_before.entry(*device).or_insert(*used))
-        };
-        now.iter().map(growth).sum()
+        Ok(self.host.accept(tally))
     }
 }

@@ -3,6 +3,7 @@
 use super::proc;
 use super::tree::{Process, Tree};
 use crate::policy::tables::Arch;
+use crate::sys::identity::{ProgramUser, attach_as};
 use crate::sys::{self, ptrace};
 use nix::Result;
 use nix::errno::Errno;
@@ -12,11 +13,15 @@ use std::time::Duration;
 const PATIENCE_NS: u64 = 2_000_000_000;
 
 /// Calls `wait` with the run frozen, or with the reason why it is not. If that returns false, the run is killed first.
-pub(super) fn during(init: i32, wait: impl FnOnce(Result<()>) -> bool + Send) -> Result<()> {
+pub(super) fn during(
+    init: i32,
+    user: Option<ProgramUser>,
+    wait: impl FnOnce(Result<()>) -> bool + Send,
+) -> Result<()> {
     let mut tree = Tree::new(init)?;
     // When a tracer exits, the kernel lets go of every thread, in whatever state.
     let tracer = move || {
-        if !wait(freeze(&mut tree)) {
+        if !wait(freeze(&mut tree, user)) {
             tree.signal(libc::SIGKILL);
         }
     };
@@ -27,7 +32,7 @@ pub(super) fn during(init: i32, wait: impl FnOnce(Result<()>) -> bool + Send) ->
 
 /// A thread can be in the middle of starting another, and a process can hand over to a child and exit. So the run is
 /// frozen only once two scans in a row have met the same threads, all at rest.
-fn freeze(tree: &mut Tree) -> Result<()> {
+fn freeze(tree: &mut Tree, mut user: Option<ProgramUser>) -> Result<()> {
     let (began, mut held, mut at_rest) = (sys::now(), HashSet::new(), None);
     let mut all_held_at = 0;
     loop {
@@ -35,7 +40,7 @@ fn freeze(tree: &mut Tree) -> Result<()> {
         let (mut met, mut trouble) = (Vec::new(), tree.has_missed_one.then_some(Errno::ETIMEDOUT));
         for process in &tree.processes {
             for thread in &process.thread_ids {
-                let is_held = held.contains(thread) || ptrace::hold(*thread).is_ok();
+                let is_held = held.contains(thread) || attach_as(&mut user, || ptrace::hold(*thread)).is_ok();
                 held.extend(is_held.then_some(*thread));
                 met.push(*thread);
                 match state(process, *thread)? {

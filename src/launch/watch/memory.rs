@@ -8,7 +8,7 @@ use super::shared::{self, Mappings};
 use super::tree::{Process, Tree};
 use super::{Handles, proc};
 use crate::seccomp::confined::BACKLOG;
-use crate::seccomp::guards::PIPE_CAPACITY;
+use crate::seccomp::guards::pipe_capacity;
 use crate::sys;
 use nix::Result;
 use nix::errno::Errno;
@@ -52,7 +52,7 @@ pub(super) struct Memory {
     pub(super) ceiling: u64,
     pub(super) has_own_network: bool,
     pub(super) peak: u64,
-    pub(super) most_cached: u64,
+    pub(super) between_samples: BetweenSamples,
     /// The latest upper bound.
     pub(super) at_most: u64,
     pub(super) mappings: Mappings,
@@ -61,9 +61,38 @@ pub(super) struct Memory {
     next_look_at_peak: u64,
 }
 
+/// Makes sense of the kernel's high-water mark, which catches a peak between two samples but includes mapped files.
+#[derive(Default)]
+pub(super) struct BetweenSamples {
+    /// The private memory and the page faults at the latest sample.
+    latest: (u64, u64),
+    /// The most private memory that there can have been, since each new page takes a fault.
+    at_most: u64,
+    most_mapped: u64,
+}
+
+impl BetweenSamples {
+    pub(super) fn note(&mut self, private: u64, mapped: u64, faults: u64) {
+        let (private_before, faults_before) = std::mem::replace(&mut self.latest, (private, faults));
+        self.at_most =
+            self.at_most.max(private_before + faults.saturating_sub(faults_before) * sys::page_size());
+        self.most_mapped = self.most_mapped.max(mapped);
+    }
+
+    /// The peak of the largest process, once all have ended.
+    pub(super) fn peak(&mut self, largest_resident: u64, faults: u64) -> u64 {
+        /// About what an interpreter has of its own code, for one that no sample has seen at work.
+        const CODE: u64 = 8 << 20;
+        self.note(0, CODE.min(largest_resident / 2), faults);
+        (largest_resident.saturating_sub(self.most_mapped)).min(self.at_most)
+    }
+}
+
 impl Memory {
-    pub(super) fn new(ceiling: u64, has_own_network: bool) -> Self {
-        Self { ceiling, has_own_network, ..Self::default() }
+    /// `faults` are those of earlier steps.
+    pub(super) fn new(ceiling: u64, has_own_network: bool, faults: u64) -> Self {
+        let between_samples = BetweenSamples { latest: (0, faults), ..BetweenSamples::default() };
+        Self { ceiling, has_own_network, between_samples, ..Self::default() }
     }
 
     /// Returns a reading only if it is above the ceiling.
@@ -81,7 +110,6 @@ impl Memory {
         };
         let counted = shared::counted(handles)? + sum(|resident| resident.page_tables);
         let sockets = if self.has_own_network { shared::socket_buffers(tree)? } else { 0 };
-        self.most_cached = self.most_cached.max(largest(|resident| resident.cached));
         self.peak = self.peak.max(counted + largest(|resident| resident.private));
 
         // After a fork, several processes show the same pages. But every new page takes a fault.
@@ -89,13 +117,18 @@ impl Memory {
         let by_faults = self.calibration.map_or(u64::MAX, since).max(largest(|resident| resident.private));
         let private = sum(|resident| resident.private).min(by_faults);
         self.mappings.private = private;
+        self.between_samples.note(
+            private,
+            largest(|resident| resident.cached + resident.shared),
+            tree.faults,
+        );
         let resident_shared = sum(|resident| resident.shared);
         let mapped = match handles.is_guarded {
             true => self.mappings.at_most(resident_shared, tree, handles)?,
             false => resident_shared.max(memfds(descriptors, handles)?),
         };
         let in_use = counted + private + mapped;
-        let widest = if self.has_own_network { PIPE_CAPACITY } else { *shared::SOCKET_CAPACITY };
+        let widest = if self.has_own_network { 0 } else { *shared::SOCKET_CAPACITY }.max(pipe_capacity());
         let listening = handles.listening.borrow();
         let in_backlogs = |listeners: u64| listeners * (BACKLOG + 1) * *shared::SOCKET_CAPACITY;
         self.at_most = in_use
@@ -122,7 +155,7 @@ impl Memory {
         } else {
             inspected.sockets() * *shared::SOCKET_CAPACITY + in_backlogs(inspected.count_among(&listening))
         };
-        let pipes = (inspected.pipes() + inspected.hidden).saturating_sub(STDIO_PIPES) * PIPE_CAPACITY;
+        let pipes = (inspected.pipes() + inspected.hidden).saturating_sub(STDIO_PIPES) * pipe_capacity();
         let unseen = if handles.is_guarded { mapped.saturating_sub(shared) } else { 0 };
         let reading = Reading { bytes: in_use + sockets + pipes, estimated: unseen + sockets + pipes };
 

@@ -3,30 +3,37 @@
 mod descriptors;
 mod disk;
 mod freeze;
+mod host_folders;
 mod leash;
+mod ledger;
 mod memory;
 mod objects;
 mod proc;
 mod shared;
+mod temporaries;
 mod tree;
 mod walk;
 
 pub(super) use descriptors::{FileId, id_of};
 pub(super) use disk::held_by;
+pub(super) use walk::{MOST_PROGRAMS, as_program_file, programs_in};
 
 use super::cgroup::Cgroup;
 use crate::child::message::Handle;
 use crate::plan::{Plan, Step};
 use crate::policy::limits::{Limit, Limits};
 use crate::report::{Breach, Usage};
-use crate::sys;
+use crate::sys::{self, identity::ProgramUser};
 use descriptors::Descriptors;
-use disk::Disk;
+use disk::{Disk, Look};
 use leash::{CORES, Leash};
+use ledger::Ledger;
 use memory::Memory;
 use nix::Result;
 use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
 use nix::sched::CloneFlags;
+use nix::sys::stat::FileStat;
 use objects::Objects;
 use std::cell::RefCell;
 use std::ffi::CStr;
@@ -50,6 +57,8 @@ pub(super) struct Handles {
     pub(super) scratch: Option<OwnedFd>,
     /// A mount of it for a workspace's next command.
     pub(super) next_scratch: Option<OwnedFd>,
+    /// Through these, a private scratch folder can be given more room.
+    scratch_settings: Option<OwnedFd>,
     pub(super) shared_memory: Option<OwnedFd>,
     sysv_memory: Option<OwnedFd>,
     sysv_queues: Option<OwnedFd>,
@@ -76,6 +85,7 @@ impl Handles {
         *match handle {
             Handle::Scratch => &mut self.scratch,
             Handle::NextScratch => &mut self.next_scratch,
+            Handle::ScratchSettings => &mut self.scratch_settings,
             Handle::SharedMemory => &mut self.shared_memory,
             Handle::SysvMemory => &mut self.sysv_memory,
             Handle::SysvQueues => &mut self.sysv_queues,
@@ -90,6 +100,7 @@ impl Handles {
 pub(super) struct Given {
     pub(super) init: i32,
     pub(super) cpu_ns: u64,
+    pub(super) faults: u64,
     /// The length of each file or folder that init has yet to place in the scratch folder.
     pub(super) placed: Vec<u64>,
     pub(super) stdin: Option<FileId>,
@@ -111,10 +122,17 @@ pub(super) struct Watch {
     started: Option<u64>,
     ended: Option<u64>,
     last_pause: std::ops::Range<u64>,
+    user: Option<ProgramUser>,
+    /// False where a tracer has the run already, or once the host has refused.
+    can_freeze: bool,
+    /// How much longer the run may be held still, to be measured, without that counting as its time.
+    free_hold_ns: u64,
     /// Before its exec, the payload is a copy of the caller, and that memory is not the program's.
     pub(super) has_execed: bool,
     /// The last count, plus the threads that have been let through since.
     tasks: u64,
+    /// The last number that the host had given to a task when they were counted for a wait.
+    last_pid: Option<u64>,
     cpu_ns: u64,
     sampled_at: u64,
     next_sample: u64,
@@ -135,6 +153,7 @@ impl Watch {
             memory: Memory::new(
                 step.limits[Limit::Memory],
                 plan.has(CloneFlags::CLONE_NEWNET) && makes_sockets,
+                given.faults,
             ),
             disk: Disk::new(plan, step, handles, &given)?,
             given,
@@ -145,6 +164,10 @@ impl Watch {
             started: None,
             ended: None,
             last_pause: 0..0,
+            user: plan.program_user(),
+            can_freeze: plan.tracing.is_none(),
+            free_hold_ns: step.limits[Limit::WallTime] * MILLISECOND,
+            last_pid: None,
             has_execed: false,
             tasks: 1,
             cpu_ns: 0,
@@ -153,10 +176,14 @@ impl Watch {
         })
     }
 
-    pub(super) fn start(&mut self, at: u64, scratch_before: (u64, u64)) {
+    pub(super) fn start(&mut self, at: u64, scratch_before: (u64, u64), handles: &Handles) -> Result<()> {
         self.started = Some(at);
         self.next_sample = at + self.rest(false).min(USUAL_REST / 2);
-        self.disk.scratch_before = scratch_before;
+        self.disk.start(handles, scratch_before)
+    }
+
+    pub(super) fn ledger(&mut self) -> &mut Ledger {
+        &mut self.disk.host.ledger
     }
 
     /// Whether the program itself is there, and not a copy of init that is about to become it.
@@ -172,15 +199,48 @@ impl Watch {
     /// they are to go on.
     pub(super) fn pause(&mut self, wait: impl Fn(Result<()>) -> bool + Sync) {
         let mut frozen_ns = 0;
-        freeze::during(self.given.init, |frozen| {
+        freeze::during(self.given.init, self.user, |frozen| {
             let (since, counts) = (sys::now(), frozen.is_ok());
             let goes_on = wait(frozen);
             frozen_ns = if counts { sys::now() - since } else { 0 };
             goes_on
         })
         .unwrap_or_else(|errno| _ = wait(Err(errno)));
-        self.started = self.started.map(|started| started + frozen_ns);
-        self.last_pause = sys::now() - frozen_ns..sys::now();
+        self.discount(frozen_ns);
+    }
+
+    /// Takes the time that has just passed off the clock.
+    fn discount(&mut self, nanoseconds: u64) {
+        self.started = self.started.map(|started| started + nanoseconds);
+        self.last_pause = sys::now() - nanoseconds..sys::now();
+    }
+
+    pub(super) fn calls_for_hold(&self) -> bool {
+        self.ended.is_none() && self.disk.calls_for_hold()
+    }
+
+    /// Holds the run still, and walks the host's folders meanwhile.
+    pub(super) fn measure_held(&mut self, handles: &Handles) -> Result<Option<Breach>> {
+        let (since, folders, mut walked) = (sys::now(), &self.disk.host, None);
+        if self.can_freeze {
+            freeze::during(self.given.init, self.user, |frozen| {
+                walked = (frozen != Err(Errno::EPERM)).then(|| folders.walk());
+                true
+            })?;
+        }
+        self.can_freeze = walked.is_some();
+        // The program's parents can notice this, and a timer of its own could undo it.
+        let stopped = || {
+            self.tree.signal(libc::SIGSTOP);
+            let tally = folders.walk();
+            self.tree.signal(libc::SIGCONT);
+            tally
+        };
+        let tally = walked.unwrap_or_else(stopped)?;
+        let free_ns = (sys::now() - since).min(self.free_hold_ns);
+        self.free_hold_ns -= free_ns;
+        self.discount(free_ns);
+        self.measure(handles, Look::Walked(tally))
     }
 
     pub(super) fn end(&mut self, at: u64) {
@@ -215,6 +275,10 @@ impl Watch {
     }
 
     pub(super) fn sample(&mut self, handles: &Handles) -> Result<Option<Breach>> {
+        self.measure(handles, Look::Usual)
+    }
+
+    fn measure(&mut self, handles: &Handles, look: Look) -> Result<Option<Breach>> {
         self.tree.scan()?;
         self.cpu_ns = self.cpu_ns.max(self.tree.cpu_ns(self.given.cpu_ns));
         let tasks_before = std::mem::replace(&mut self.tasks, self.tree.tasks());
@@ -239,7 +303,11 @@ impl Watch {
             self.peaks.raise(Limit::OpenFiles, descriptors.most_in_one_process());
             breach = breach.or(memory).or(self.over(Limit::OpenFiles, descriptors.most_in_one_process()));
             if breach.is_none() {
-                breach = self.disk.sample(handles, Some(&mut descriptors))?;
+                if !self.disk.host.is_empty() {
+                    let faults = self.tree.faults.saturating_sub(self.given.faults);
+                    self.disk.host.ledger.look(&self.tree, &self.tree.processes, self.cpu_ns, faults)?;
+                }
+                breach = self.disk.sample(handles, Some(&mut descriptors), look)?;
             }
         }
         self.sampled_at = sys::now();
@@ -262,6 +330,7 @@ impl Watch {
         handles.objects.borrow_mut().release_unused();
         let used = counted.max(if counts.was_out_of_memory { self.memory.ceiling + 1 } else { 0 });
         (self.memory.at_most, self.memory.peak) = (used, self.memory.peak.max(used));
+        self.memory.between_samples.note(used, 0, self.tree.faults);
         self.cpu_ns = self.cpu_ns.max(counts.cpu_ns);
         let tasks = self
             .over(Limit::Processes, self.limits[Limit::Processes] + 1)
@@ -282,8 +351,8 @@ impl Watch {
     fn rest(&self, is_multiplying: bool) -> u64 {
         let ceiling = self.memory.ceiling;
         let until_memory = (ceiling + ceiling / 10).saturating_sub(self.memory.at_most) / fastest_growth();
-        let is_alert = is_multiplying || self.disk.is_growing || self.disk.is_walking();
-        let until_disk = (self.disk.room() / 3).max(5 * SHORTEST_REST);
+        let is_alert = is_multiplying || self.disk.is_growing || self.disk.host.is_walking();
+        let until_disk = (self.disk.room() / disk::FASTEST_WRITING).max(5 * SHORTEST_REST);
         let until_cpu = (self.limits[Limit::CpuTime] * MILLISECOND).saturating_sub(self.cpu_ns) / *CORES;
         // A short program is looked at a few times. A long one needs no more than its ceilings call for.
         let longest = (self.wall_ns() / 8).min(until_cpu).clamp(USUAL_REST, LONGEST_REST);
@@ -304,13 +373,47 @@ impl Watch {
         Ok(self.over(Limit::Processes, self.tasks))
     }
 
+    /// Counts the processes before one of them is waited for. Until then, even one that has exited counts.
+    pub(super) fn before_reaping(&mut self) -> Result<Option<Breach>> {
+        let load = proc::read(AT_FDCWD, "/proc/loadavg")?.unwrap_or_default();
+        let last_pid = load.split_whitespace().last().and_then(|pid| pid.parse::<u64>().ok());
+        let started_since = last_pid.zip(self.last_pid).and_then(|(now, before)| now.checked_sub(before));
+        if started_since.is_some_and(|started| self.tasks + started <= self.limits[Limit::Processes]) {
+            return Ok(None);
+        }
+        self.tree.scan()?;
+        (self.tasks, self.last_pid) = (self.tree.tasks(), last_pid);
+        self.peaks.raise(Limit::Processes, self.tasks);
+        Ok(self.over(Limit::Processes, self.tasks))
+    }
+
+    /// Takes the evidence that a removal would destroy. `file` is what is removed, if that is the program's to change.
+    pub(super) fn before_removal(
+        &mut self,
+        file: Option<OwnedFd>,
+        handles: &Handles,
+    ) -> Result<Option<Breach>> {
+        let measured = if self.disk.is_due() { self.measure(handles, Look::BeforeRemoval)? } else { None };
+        let too_long = file.map(|file| self.disk.note_removal(&file, handles)).transpose()?.flatten();
+        Ok(too_long.or(measured))
+    }
+
+    pub(super) fn before_allocation(
+        &mut self,
+        file: &FileStat,
+        length: u64,
+        handles: &Handles,
+    ) -> Result<Option<Breach>> {
+        self.disk.note_allocation(file, length, handles)
+    }
+
     pub(super) fn new_shared_mapping(&mut self, length: u64, handles: &Handles) -> Result<()> {
         self.memory.mappings.request(length, &self.tree, handles)
     }
 
     /// A set-id file keeps its bit when it is changed through a mapping.
     pub(super) fn writable_set_id_file(&self) -> Option<&CStr> {
-        self.disk.host_before.set_id_file.as_deref()
+        self.disk.host.before.set_id_file.as_deref()
     }
 
     /// How often the run's network namespace has had no route for a connection or a packet.
@@ -357,28 +460,39 @@ impl Watch {
         self.tree.processes.first().map(|process| process.pid).ok_or(nix::errno::Errno::ESRCH)
     }
 
-    /// The last measurements, once no process is left. `reaped_ns` covers earlier steps too.
+    /// The last measurements, once no process is left. `reaped_ns` and `faults` cover earlier steps too.
     pub(super) fn settle(
         &mut self,
         handles: &Handles,
         reaped_ns: u64,
+        faults: u64,
         largest_resident: u64,
     ) -> Result<(Usage, Option<Breach>)> {
         self.cpu_ns = self.cpu_ns.max(reaped_ns.saturating_sub(self.given.cpu_ns));
         let counted = self.count_cgroup(handles)?;
+        // A cgroup holds a run at its ceiling until a sample has seen it there.
+        let held_at = self.cgroup.as_ref().map_or(u64::MAX, |_| self.memory.ceiling);
+        let estimated = self.memory.between_samples.peak(largest_resident, faults).min(held_at);
+        let seen = self.memory.peak.max(shared::counted(handles)?);
         let milliseconds = |nanoseconds: u64| (nanoseconds / 1000) as f64 / 1000.0;
         let usage = Usage {
             wall_ms: milliseconds(self.wall_ns()),
             cpu_ms: milliseconds(self.cpu_ns),
-            // The kernel's own high-water mark catches a peak between two samples.
-            peak_memory_bytes: self.memory.peak.max(largest_resident.saturating_sub(self.memory.most_cached)),
+            peak_memory_bytes: seen.max(estimated),
         };
-        let in_shared_memory = self.over(Limit::Memory, shared::counted(handles)?);
-        let on_disk = self.disk.sample(handles, None)?;
+        let in_memory = self.over(Limit::Memory, usage.peak_memory_bytes);
+        let in_memory = in_memory.map(|breach| Breach { certain: seen >= estimated, ..breach });
+
+        // Init counts time more coarsely than a sample does, so a last moment of work may not show in it.
+        let faults = faults.saturating_sub(self.given.faults);
+        self.disk.host.ledger.look(&self.tree, &[], u64::MAX, faults)?;
+        let on_disk = self.disk.sample(handles, None, Look::Last)?;
         self.peaks.raise(Limit::WallTime, usage.wall_ms.ceil() as u64);
         self.peaks.raise(Limit::CpuTime, usage.cpu_ms.ceil() as u64);
         self.peaks.raise(Limit::Memory, usage.peak_memory_bytes);
         self.peaks.raise(Limit::Disk, self.disk.peak);
-        Ok((usage, counted.or(in_shared_memory).or(on_disk).or(self.over_time())))
+        // No run passes beside a figure that says otherwise.
+        let on_record = Limit::ALL.into_iter().find_map(|limit| self.over(limit, self.peaks[limit]));
+        Ok((usage, counted.or(in_memory).or(on_disk).or(self.over_time()).or(on_record)))
     }
 }

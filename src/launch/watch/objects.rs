@@ -22,7 +22,7 @@ pub(in crate::launch) struct Objects {
     names: BTreeMap<Vec<u8>, Rc<OwnedFd>>,
 }
 
-fn reopen(file: &OwnedFd, flags: OFlag) -> Result<OwnedFd> {
+pub(super) fn reopen(file: &OwnedFd, flags: OFlag) -> Result<OwnedFd> {
     open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_str(), flags | OFlag::O_CLOEXEC, Mode::empty())
 }
 

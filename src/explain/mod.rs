@@ -1,20 +1,16 @@
 //! `run --explain`: which of a traced run's failed calls were the sandbox's doing, and what would allow them.
 
-use crate::host::is_system;
+mod paths;
+
 use crate::launch::Observed;
-use crate::plan::paths::follow;
-use crate::plan::{Plan, SCRATCH};
-use crate::policy::Access;
+use crate::plan::Plan;
 use crate::policy::limits::Limit;
 use crate::report::Denial;
-use crate::text::toml_string;
 use crate::trace::shape::Fate;
-use crate::trace::{Failure, Target, Use, routine};
+use crate::trace::{Failure, Target, routine};
 use nix::errno::Errno::{self, *};
 use std::cmp::Reverse;
 use std::path::Path;
-
-const TO_SCRATCH: &str = "write to the scratch folder, or to a path under filesystem.write";
 
 /// The paths that were hidden and left out of [`refusals`] as routine, after the script had started.
 pub(crate) fn routine_paths(plan: &Plan, steps: &[Observed]) -> Vec<String> {
@@ -32,21 +28,33 @@ pub(crate) fn routine_paths(plan: &Plan, steps: &[Observed]) -> Vec<String> {
     names
 }
 
-/// The latest come first, as the likeliest cause of a failure.
+/// Whether the program's last words quote this path, whole.
+pub(crate) fn is_named_by(step: &Observed, path: &Path) -> bool {
+    let (words, path) = (&step.last_words, path.to_string_lossy());
+    let is_part = |c: char| c.is_alphanumeric() || "/_-.".contains(c);
+    words
+        .match_indices(&*path)
+        .any(|(at, _)| !words[..at].ends_with(is_part) && !words[at + path.len()..].starts_with(is_part))
+}
+
+/// The likeliest cause of a failure comes first: what the program's last words name, and then the latest.
 pub(crate) fn refusals(plan: &Plan, steps: &[Observed], has_failed: bool) -> Vec<Denial> {
     let (mut telling, mut doubtful) = (Vec::new(), Vec::new());
     for (index, step) in steps.iter().enumerate() {
         let started = step.trace.script_opened_at.unwrap_or(0);
-        for (failure, seen) in step.trace.failures.iter().filter(|(_, seen)| seen.latest >= started) {
+        for (failure, seen) in &step.trace.failures {
+            let is_named =
+                has_failed && matches!(&failure.target, Target::Path(path, _) if is_named_by(step, path));
             let is = |kind: fn(&Path) -> bool| matches!(&failure.target, Target::Path(path, _) if kind(path));
             let denial = refusal(plan, failure, step).map(|denial| Denial { count: seen.count, ..denial });
             let list = match () {
-                () if is(routine::is_optional) => continue,
+                () if is_named => &mut telling,
+                () if seen.latest < started || is(routine::is_optional) => continue,
                 () if !is(routine::is_usual) => &mut telling,
                 () if has_failed && !is(|path| path.starts_with("/dev")) => &mut doubtful,
                 () => continue,
             };
-            list.extend(denial.map(|denial| (Reverse((index, seen.latest)), denial)));
+            list.extend(denial.map(|denial| (Reverse((index, is_named, seen.latest)), denial)));
         }
     }
     let mut found = if telling.is_empty() { doubtful } else { telling };
@@ -59,9 +67,22 @@ pub(crate) fn refusals(plan: &Plan, steps: &[Observed], has_failed: bool) -> Vec
         }
     }
     if has_failed && denials.is_empty() {
-        denials.extend(quiet_calls(plan, steps));
+        denials.extend(adjusted_calls(steps).chain(quiet_calls(plan, steps)));
     }
     denials
+}
+
+fn adjusted_calls(steps: &[Observed]) -> impl Iterator<Item = Denial> {
+    let denial = |(syscall, errno): &(&str, i32)| {
+        let detail = format!(
+            "{syscall} failed with {:?}: qharden answers it so, to keep its guarantees",
+            Errno::from_raw(*errno)
+        );
+        crate::report::denials::new("syscall", syscall, Some(detail), "no profile allows it in this posture")
+    };
+    // Callers take these for a feature that the host lacks, and do without.
+    let is_felt = |(_, errno): &&(&str, i32)| ![libc::ENOSYS, libc::EOPNOTSUPP].contains(errno);
+    steps.iter().flat_map(|step| &step.trace.adjusted).filter(is_felt).map(denial)
 }
 
 /// The profile calls these harmless, which is worth doubting once nothing else explains a failure.
@@ -99,7 +120,7 @@ fn refusal(plan: &Plan, failure: &Failure, step: &Observed) -> Option<Denial> {
             Some(denial("network", name, "there is no route", crate::report::denials::NO_ROUTE.to_owned()))
         }
         Target::Path(path, usage) => {
-            let (cause, fix) = path_refusal(plan, &step.scratch, path, *usage, errno)?;
+            let (cause, fix) = paths::refusal(plan, &step.scratch, failure, path, *usage)?;
             Some(denial("path", path.to_string_lossy().into_owned(), cause, fix))
         }
         Target::Nothing if errno == EPERM && syscall.contains("kill") => Some(denial(
@@ -123,85 +144,4 @@ fn ceiling_behind(failure: &Failure) -> Option<Limit> {
         (EAGAIN, "clone" | "fork" | "vfork") => Limit::Processes,
         _ => return None,
     })
-}
-
-fn path_refusal(
-    plan: &Plan,
-    scratch: &Path,
-    path: &Path,
-    usage: Use,
-    errno: Errno,
-) -> Option<(&'static str, String)> {
-    let usage = match usage {
-        Use::Ask(Access::Execute) if errno == EACCES => Use::Execute,
-        Use::Ask(Access::Write) if errno == EROFS => Use::Write,
-        usage => usage,
-    };
-    let access = usage.access();
-    let to_grant = |path: &Path| {
-        format!(
-            "to allow it, add {} to filesystem.{} in a profile",
-            toml_string(&path.to_string_lossy()),
-            access.key()
-        )
-    };
-    if access == Access::Write
-        && is_system(path)
-        && !path.starts_with("/dev")
-        && [EROFS, EACCES].contains(&errno)
-    {
-        return Some(("the system's folders are read-only", TO_SCRATCH.to_owned()));
-    }
-    let is_refusal = [EROFS, EACCES, EPERM, EXDEV].contains(&errno);
-    if let Some((_, visible)) = plan.view.covering(path) {
-        let needed = if usage == Use::Entry && !path.is_file() { path.parent()? } else { path };
-        let cause = if access == Access::Write {
-            "it is granted read-only"
-        } else {
-            "it is not granted as executable"
-        };
-        return (is_refusal && !visible.allows(access)).then(|| (cause, to_grant(needed)));
-    }
-    if let Ok(name) = path.strip_prefix(scratch) {
-        if is_refusal && usage == Use::Execute && !plan.policy.execute_scratch {
-            return Some((
-                "the scratch folder is not executable",
-                "to allow it, set filesystem.execute_scratch = true in a profile".to_owned(),
-            ));
-        }
-        let beside = std::path::absolute(name)
-            .ok()
-            .filter(|beside| errno == ENOENT && usage == Use::Read && beside.is_file());
-        if let Some(beside) = beside {
-            return Some((
-                "the run starts in an empty folder, not in yours",
-                format!("{}, and use that path", to_grant(&beside)),
-            ));
-        }
-    }
-    let is_private = path.starts_with("/proc") || path.starts_with("/dev/shm");
-    // Without a private root, what is not granted is there, and refused.
-    let is_hidden = match plan.root {
-        Some(_) => errno == ENOENT || (is_refusal && access == Access::Write && !path.starts_with(scratch)),
-        None => is_refusal && !path.starts_with(scratch),
-    };
-    if is_private || !is_hidden {
-        return None;
-    }
-    // Only what would have worked outside is the sandbox's doing.
-    let needed = if usage == Use::Entry && !path.is_file() { path.parent()? } else { path };
-    let real = follow(needed).ok()?.real;
-    match real.to_str() {
-        Some(SCRATCH) => plan
-            .root
-            .is_none()
-            .then(|| ("a confined run has no /tmp", "write to $TMPDIR, the scratch folder".to_owned())),
-        _ if access == Access::Write
-            && real.is_dir()
-            && (real.components().count() <= 2 || is_system(&real)) =>
-        {
-            Some(("the root is read-only", TO_SCRATCH.to_owned()))
-        }
-        _ => Some(("it is on the host, and the profile does not show it", to_grant(needed))),
-    }
 }

@@ -1,0 +1,59 @@
+//! Which of the results that are there already a resumed batch keeps.
+
+use super::{Args, choices};
+use crate::batch::profiles::Profiles;
+use crate::batch::record::Record;
+use crate::cli::say_once;
+use crate::error::{Error, Result};
+use crate::profile::builtin::Edition;
+use crate::report::Status;
+use crate::task::Language;
+use std::cell::OnceCell;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(super) enum Retry {
+    /// Those that could not be run
+    Error,
+    /// Those that met wall_time with little CPU time on a busy host
+    Starved,
+}
+
+pub(super) struct Earlier<'a> {
+    args: &'a Args,
+    /// What these same options meant under each earlier edition of the built-in profiles.
+    editions: OnceCell<Vec<Profiles>>,
+}
+
+impl<'a> Earlier<'a> {
+    pub(super) fn new(args: &'a Args) -> Self {
+        Self { args, editions: OnceCell::new() }
+    }
+
+    /// An error if the result was made under settings that the operator has changed since.
+    pub(super) fn keeps(&self, record: &Record, profiles: &Profiles) -> Result<bool> {
+        if let Some(Ok(language)) = record.language.as_deref().map(Language::named) {
+            self.check_settings(language, record.settings.as_deref(), profiles)?;
+        }
+        Ok(!self.args.retry.iter().any(|kind| match kind {
+            Retry::Error => record.report.status == Status::Error,
+            Retry::Starved => record.starved,
+        }))
+    }
+
+    fn check_settings(&self, language: Language, settings: Option<&str>, profiles: &Profiles) -> Result<()> {
+        if profiles.settings(language) == settings {
+            return Ok(());
+        }
+        let load = || Edition::earlier().flat_map(|edition| choices::profiles(self.args, edition)).collect();
+        let name = language.name();
+        if self.editions.get_or_init(load).iter().any(|profiles| profiles.settings(language) == settings) {
+            say_once(format!(
+                "a built-in profile behind {name} has changed since the earlier results were made; the rest run under the new one"
+            ));
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "the profile for {name}, or an option, has changed since these results were made; resume as before, or start over with --force"
+        )))
+    }
+}
