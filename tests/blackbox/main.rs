@@ -5,6 +5,7 @@
 mod batch;
 mod ceilings;
 mod cgroups;
+mod ci_snippets;
 mod command_line;
 mod confined;
 mod convert;
@@ -77,6 +78,7 @@ fn main() -> std::process::ExitCode {
         batch::CASES,
         ceilings::CASES,
         cgroups::CASES,
+        ci_snippets::CASES,
         command_line::CASES,
         confined::CASES,
         convert::CASES,
