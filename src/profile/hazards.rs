@@ -43,6 +43,9 @@ const REASONS: [(&str, &str); 16] = [
     ),
 ];
 
+/// A second kind of lease, for which libc has no name.
+const F_SETDELEG: u64 = 1040;
+
 const UNUSUAL: &str = "few programs need it, so its kernel code is little tested";
 const RARE: &str = "each rare family and protocol is kernel code that few have tested";
 
@@ -166,8 +169,8 @@ fn by_arguments() -> [Hazard; 5] {
         hazard(
             "syscall.lease",
             "fcntl",
-            one(1, F_SETLEASE as u64),
-            "Takes a lease on a file",
+            [F_SETLEASE as u64, F_SETDELEG].map(|command| vec![equals(1, command)]).into(),
+            "Takes a lease or a delegation on a file",
             "it stalls every other process that opens the file",
         ),
         hazard(

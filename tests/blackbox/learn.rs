@@ -220,6 +220,8 @@ fn a_hazard_is_left_out_and_named(f: &Fixture) {
     ]);
     let ran = f.run(&["-p", "out.toml", &script]);
     assert_eq!((ran.denied("ptrace"), ran.denied("unshare")), (1, 1));
+    let script = f.file("delegation.py", format!("{PRELUDE}libc.fcntl(-1, 1040, 0)"));
+    learned(f, &[&script]).says(&["left out fcntl(", "F_SETDELEG", "syscall.lease"]);
 }
 
 fn a_failing_workload_is_learned_from_only_if_asked(f: &Fixture) {

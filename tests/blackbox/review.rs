@@ -65,6 +65,8 @@ fn each_mistake_is_found_at_its_line_and_can_be_accepted(f: &Fixture) {
         ("syscalls.allow = ['ptrace']", "syscall.ptrace", "ptrace is allowed"),
         ("syscalls.allow = ['ioctl']", "syscall.ioctl", "any request"),
         ("syscalls.rule = [{ name = 'ioctl', args.request = 'TIOCSTI' }]", "terminal.inject", "TIOCSTI"),
+        ("syscalls.rule = [{ name = 'fcntl', args.cmd = 'F_SETLEASE' }]", "syscall.lease", "F_SETLEASE"),
+        ("syscalls.rule = [{ name = 'fcntl', args.cmd.not = 'F_SETLEASE' }]", "syscall.lease", "F_SETDELEG"),
         ("syscalls.rule = [{ name = 'open', args.flags = 'O_RDONLY' }]", "rule.sibling:open", "with openat"),
         ("syscalls.deny = ['restart_syscall']", "missing.restart_syscall", "not allowed"),
         ("syscalls.deny = ['rt_sigreturn']", "missing.rt_sigreturn", "not allowed"),

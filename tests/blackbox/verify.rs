@@ -205,6 +205,7 @@ fn loosening_is_a_breach_until_it_is_accepted(f: &Fixture) {
             "socket.protocol",
         ),
         ("[syscalls]\nallow = ['reboot']", "syscall.reboot"),
+        ("[[syscalls.rule]]\nname = 'fcntl'\nargs.cmd = 'F_SETDELEG'", "syscall.lease"),
         ("[[syscalls.rule]]\nname = 'ptrace'\nargs.request = 'PTRACE_ATTACH'", "syscall.ptrace"),
         (
             "[[syscalls.rule]]\nname = 'socket'\nargs = { domain = 'AF_VSOCK', type = 1 }\nwiden = true",
