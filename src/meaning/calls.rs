@@ -48,13 +48,15 @@ impl fmt::Display for Answer {
 #[derive(Clone)]
 pub(crate) struct Answers<'a> {
     pub(crate) parts: BTreeMap<Answer, Set<'a>>,
+    /// The refused calls that a profile leaves out of the report.
+    pub(super) quiet: Set<'a>,
     undecided: Set<'a>,
     none: Set<'a>,
 }
 
 impl<'a> Answers<'a> {
     pub(crate) fn new(sets: &'a Sets) -> Self {
-        Self { parts: BTreeMap::new(), undecided: !sets.none(), none: sets.none() }
+        Self { parts: BTreeMap::new(), quiet: sets.none(), undecided: !sets.none(), none: sets.none() }
     }
 
     /// For those of `calls` that have no answer yet.
@@ -64,6 +66,13 @@ impl<'a> Answers<'a> {
             self.parts.insert(answer, self.with(answer) | taken);
             self.undecided = self.undecided - taken;
         }
+    }
+
+    fn refuse(&mut self, calls: Set<'a>, verdict: Verdict) {
+        if matches!(verdict, Verdict::Quiet(_)) {
+            self.quiet = self.quiet | (calls & self.undecided);
+        }
+        self.give(calls, verdict.into());
     }
 
     pub(crate) fn with(&self, answer: Answer) -> Set<'a> {
@@ -105,12 +114,12 @@ impl Rules for Syscalls {
         let (rules, mut answers) = (self.rules_of(syscall), Answers::new(sets));
         let refuse = |answers: &mut Answers<'a>, calls: Set<'a>, errno: Option<i32>| {
             for quiet in rules.iter().filter(|rule| rule.action == Action::Quiet) {
-                answers.give(
+                answers.refuse(
                     calls & sets.all_of(&quiet.conditions),
-                    self.refusal(syscall, errno, Some(quiet)).into(),
+                    self.refusal(syscall, errno, Some(quiet)),
                 );
             }
-            answers.give(calls, self.refusal(syscall, errno, None).into());
+            answers.refuse(calls, self.refusal(syscall, errno, None));
         };
         for Rule { action, conditions, errno, .. } in rules {
             match action {
@@ -153,6 +162,9 @@ pub(crate) struct Witness {
     /// With `…` for the arguments that do not matter.
     #[serde(skip)]
     pub(crate) text: String,
+    /// Which arguments `text` spells out.
+    #[serde(skip)]
+    pub(super) matters: [bool; 6],
     #[serde(skip)]
     pub(crate) danger: Option<&'static str>,
 }
@@ -195,5 +207,5 @@ pub(crate) fn witness(sets: &Sets, syscall: &'static str, calls: Set) -> Option<
     let more = (shown == 0 || shown != arguments.len()).then(|| "…".to_owned());
     let text = format!("{syscall}({})", Vec::from_iter((0..shown).map(word).chain(more)).join(", "));
     let danger = hazard.filter(|(hazard, _)| hazard.is_singular()).map(|(hazard, _)| hazard.why);
-    Some(Witness { syscall, args, text, danger })
+    Some(Witness { syscall, args, text, matters, danger })
 }

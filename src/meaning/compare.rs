@@ -1,8 +1,10 @@
 //! How two sets of syscall rules differ, exactly.
 
+use super::breadth;
 use super::calls::{Answer, Answers, Rules, Witness, plainly, reachable, witness};
 use super::sets::{Set, Sets};
 use crate::error::{Error, Result};
+use crate::policy::syscalls::Syscalls;
 use crate::policy::tables::Arch;
 use crate::text::{quoted, some_of};
 use std::collections::BTreeMap;
@@ -136,11 +138,27 @@ fn gain<'a>(
     let (calls, doubt) =
         if surely.is_empty() { (perhaps, ", if its runtime chooses to") } else { (surely, "") };
     let call = witness(sets, syscall, calls)?;
-    Some(Gain {
-        area: "syscalls",
-        what: format!("{}{doubt}", call.text),
-        danger: call.danger,
-        call: Some(call),
+    let what = match after.with(Answer::Allow).is_full() && call.matters.contains(&true) {
+        true => format!("{syscall}(…) with any arguments, such as {}", call.text),
+        false => breadth::describe(&call, calls) + doubt,
+    };
+    Some(Gain { area: "syscalls", what, danger: call.danger, call: Some(call) })
+}
+
+/// For each syscall, the calls that `new` refuses without a report and whose refusal `old` reports.
+pub(crate) fn silenced(old: &Syscalls, new: &Syscalls) -> Result<Vec<Gain>> {
+    Sets::with(|sets| {
+        let of_syscall = |(_, syscall)| {
+            let (before, after) = (old.answers(sets, syscall), new.answers(sets, syscall));
+            let calls = after.quiet - before.quiet - before.with(Answer::Allow);
+            let call = witness(sets, syscall, calls)?;
+            let what = match after.quiet.is_full() {
+                true => format!("{syscall}(…)"),
+                false => breadth::describe(&call, calls),
+            };
+            Some(Gain { area: "syscalls", what, danger: call.danger, call: Some(call) })
+        };
+        Arch::NATIVE.syscalls().filter_map(of_syscall).collect()
     })
 }
 
@@ -148,7 +166,7 @@ fn gain<'a>(
 mod tests {
     use super::*;
     use crate::policy::signatures::Width;
-    use crate::policy::syscalls::{Action, Call, Condition, Rule, Syscalls, Test, Verdict};
+    use crate::policy::syscalls::{Action, Call, Condition, Rule, Test, Verdict};
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::sample::select;
@@ -211,6 +229,18 @@ mod tests {
                     prop_assert!(expected.clone().any(|name| name == call.syscall));
                 }
             }
+        }
+
+        #[test]
+        fn the_silenced_refusals_are_those_of_brute_force(old in small_policy(), new in small_policy()) {
+            let is_silenced = |syscall, args| {
+                let [before, after] = [&old, &new].map(|one| one.decide(Arch::NATIVE, &Call::native(syscall, args).unwrap()));
+                matches!((before, after), (Verdict::Refuse(_) | Verdict::Kill, Verdict::Quiet(_)))
+            };
+            let calls = Vec::from_iter(silenced(&old, &new).unwrap().into_iter().map(|gain| gain.call.unwrap()));
+            let expected = NAMES.into_iter().filter(|name| all_arguments().any(|args| is_silenced(*name, args)));
+            prop_assert_eq!(calls.len(), expected.count());
+            prop_assert!(calls.iter().all(|call| is_silenced(call.syscall, call.args)), "{:?}", calls);
         }
 
         #[test]

@@ -14,6 +14,8 @@ use std::path::PathBuf;
 
 pub(crate) struct Diff {
     pub(crate) difference: Difference,
+    /// The refusals that the new side no longer reports. `difference.other` tells of them too.
+    pub(crate) silenced: Vec<Gain>,
     /// A foreign file holds nothing else.
     pub(crate) is_of_syscalls_alone: bool,
 }
@@ -34,7 +36,13 @@ impl Diff {
             }));
         }
         let policies = old.outline().zip(new.outline()).map(|(old, new)| (&old.policy, &new.policy));
+        let mut silenced = Vec::new();
         if let Some((old, new)) = policies {
+            silenced = compare::silenced(&old.syscalls, &new.syscalls)?;
+            let reported = compare::silenced(&new.syscalls, &old.syscalls)?;
+            for (verb, calls) in [("no longer reports", &silenced), ("now reports", &reported)] {
+                difference.other.extend(calls.iter().map(|call| format!("{verb} refusals of {}", call.what)));
+            }
             difference.looser.extend(
                 paths_on_any_host(old, new).into_iter().chain(settings(old, new)).chain(outside(old, new)),
             );
@@ -45,7 +53,7 @@ impl Diff {
         }
         // What a reviewer must not miss comes first.
         difference.looser.sort_by_key(|gain| (gain.danger.is_none(), gain.area == "syscalls"));
-        Ok(Self { difference, is_of_syscalls_alone: policies.is_none() })
+        Ok(Self { difference, silenced, is_of_syscalls_alone: policies.is_none() })
     }
 
     pub(crate) fn verdict(&self) -> &'static str {

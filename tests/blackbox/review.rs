@@ -12,6 +12,8 @@ crate::cases![
     a_diff_is_of_meaning,
     each_loosening_has_a_witness_and_its_reverse_is_tighter,
     a_witness_is_a_call_that_the_kernel_lets_through,
+    a_witness_is_not_passed_off_as_the_whole_gain,
+    a_diff_lists_every_refusal_that_became_quiet,
     a_diff_trusts_nothing_that_this_host_lacks,
     a_foreign_diff_sees_rules_that_sleep_here,
     a_users_text_stays_text,
@@ -209,6 +211,51 @@ fn a_witness_is_a_call_that_the_kernel_lets_through(f: &Fixture) {
     let code = attempting(&format!("socket.socket(*{}[:3])", result["looser"][0]["call"]["args"]));
     f.python(&["-p", "python"], &code).prints("done\n");
     assert_eq!(f.python(&["-p", "old.toml"], &code).stdout, "refused EPERM\n");
+}
+
+fn a_witness_is_not_passed_off_as_the_whole_gain(f: &Fixture) {
+    let ioctl = |test: &str| format!("syscalls.rule = [{{ name = 'ioctl', args.request{test} }}]");
+    for (body, gain) in [
+        (
+            "syscalls.allow = ['ioctl']".to_owned(),
+            "ioctl(…) with any arguments, such as ioctl(…, TIOCSTI, …)",
+        ),
+        (ioctl(" = 'TCSETS'"), "ioctl(…, TCSETS, …)"),
+        (
+            ioctl(" = ['TCGETS', 'TCSETS', 'TCFLSH', 'TIOCSTI', 0x1234]"),
+            "ioctl(…, TIOCSTI, …) and more such calls (request: 0x1234, TCSETS, TCFLSH)",
+        ),
+        (
+            ioctl(".not = ['TIOCSTI', 'TIOCLINUX']"),
+            "ioctl(…, TCSETS, …) and more such calls (many values of request)",
+        ),
+    ] {
+        let (result, code) = json(f, &format!("diff python {}", f.profile(&body)));
+        assert_eq!((result["looser"][0]["what"].as_str(), code), (Some(gain), 1), "{result:#}");
+    }
+}
+
+fn a_diff_lists_every_refusal_that_became_quiet(f: &Fixture) {
+    let names = ["ptrace", "bpf", "mount", "umount2", "unshare", "setns", "keyctl", "reboot"];
+    let requests = "{ name = 'ioctl', args.request = ['TIOCSTI', 'TCSETS'], action = 'quiet' }";
+    f.profile(&format!("syscalls.quiet = {names:?}\nsyscalls.rule = [{requests}]"));
+    let calls = names.map(|name| format!("{name}(…)"));
+    let requests = "ioctl(…, TIOCSTI, …) and more such calls (request: TCSETS)".to_owned();
+    for (files, verb) in [
+        ("python profile.toml", "no longer reports"),
+        ("python profile.toml --format markdown", "no longer reports"),
+        ("profile.toml python", "now reports"),
+    ] {
+        let ran = f.shell(&format!("qharden profile diff {files}"));
+        for call in calls.iter().chain([&requests]) {
+            assert!(ran.stdout.contains(&format!("  NEW {verb} refusals of {call}\n")), "{call} {ran:#?}");
+        }
+        assert_eq!(ran.code, Some(0));
+    }
+    let (result, _) = json(f, "diff python profile.toml");
+    let count = |key: &str| result[key].as_array().unwrap().len();
+    assert_eq!((result["verdict"].as_str(), count("silenced"), count("other")), (Some("equal"), 9, 9));
+    assert_eq!(json(f, "diff profile.toml python").0["silenced"], serde_json::json!([]));
 }
 
 fn a_diff_trusts_nothing_that_this_host_lacks(f: &Fixture) {

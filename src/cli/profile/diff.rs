@@ -58,7 +58,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
         )),
         Format::Json => print_json(&json!({
             "schema": 1, "old": old, "new": new, "verdict": verdict, "syscalls_only": diff.is_of_syscalls_alone,
-            "looser": looser, "tighter": tighter, "other": other,
+            "looser": looser, "tighter": tighter, "other": other, "silenced": diff.silenced,
         })),
     }?;
     Ok(if looser.is_empty() { 0 } else { EXIT_NEGATIVE })
