@@ -1,5 +1,6 @@
 //! JSON that is read piece by piece, so that each piece keeps its place.
 
+use super::annotations::is_annotation;
 use crate::error::{Error, Result};
 use crate::place::Place;
 use crate::profile::source::{Source, reword_serde};
@@ -48,7 +49,9 @@ impl<'a> File<'a> {
     pub(super) fn members(&self, piece: &'a RawValue) -> Result<BTreeMap<String, &'a RawValue>> {
         let mut members = BTreeMap::new();
         for (key, value) in self.parse::<Members>(piece)?.0 {
-            if members.insert(key.to_uppercase().to_lowercase(), value).is_some() {
+            // A long remark repeats its key. An object could be a thread's filter, whatever its name.
+            let is_remark = is_annotation(&key, &[]) && !value.get().starts_with('{');
+            if members.insert(key.to_uppercase().to_lowercase(), value).is_some() && !is_remark {
                 return Err(Error::at(self.place(value), format!("the key {} is repeated", quoted(key))));
             }
         }

@@ -1,5 +1,6 @@
 //! Other tools' seccomp policies: reading them, and converting in both directions.
 
+mod annotations;
 pub(crate) mod export;
 mod firecracker;
 pub(crate) mod import;

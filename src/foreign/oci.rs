@@ -1,5 +1,6 @@
 //! The seccomp JSON of OCI runtimes, Docker and Podman.
 
+use super::annotations::Annotated;
 use super::json::File;
 use super::{Comparison, Dependence, Entry, Foreign, Setting, terms};
 use crate::error::{Error, Result};
@@ -33,8 +34,8 @@ const MOST_RULES_FOR_A_REFUSAL: usize = 64;
 
 type List<T> = Option<Vec<T>>;
 
-// An unknown key is refused: the runtimes match keys in any letter case, so one that was skipped could be a rule's
-// condition.
+// An unknown key is refused unless it is an annotation: the runtimes match keys in any letter case, so one that was
+// skipped could be a rule's condition.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a seccomp profile")]
 pub(super) struct Profile<'a> {
@@ -42,13 +43,11 @@ pub(super) struct Profile<'a> {
     default_errno_ret: Option<u16>,
     default_errno: Option<String>,
     architectures: List<String>,
-    arch_map: List<Family>,
+    arch_map: List<Annotated<Family>>,
     flags: List<String>,
     listener_path: Option<String>,
     #[serde(rename = "listenerMetadata")]
     _listener_metadata: Option<IgnoredAny>,
-    #[serde(rename = "comment")]
-    _comment: Option<IgnoredAny>,
     #[serde(borrow)]
     syscalls: List<&'a RawValue>,
 }
@@ -70,10 +69,10 @@ struct Rule<'a> {
     action: Action,
     errno_ret: Option<u16>,
     errno: Option<String>,
-    args: List<Argument>,
+    args: List<Annotated<Argument>>,
     comment: Option<String>,
-    includes: Option<Circumstances>,
-    excludes: Option<Circumstances>,
+    includes: Option<Annotated<Circumstances>>,
+    excludes: Option<Annotated<Circumstances>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -202,8 +201,8 @@ impl Circumstances {
 impl Rule<'_> {
     /// `None` if it cannot apply, whatever else is held.
     fn dependence(&mut self, setting: &Setting) -> Result<Option<Dependence>, String> {
-        let [includes, excludes] =
-            [&mut self.includes, &mut self.excludes].map(|one| one.take().unwrap_or_default());
+        let [includes, excludes] = [&mut self.includes, &mut self.excludes]
+            .map(|one| one.take().map(|one| one.0).unwrap_or_default());
         let ((needs, _), (unless, is_excluded)) = (includes.unmet(setting)?, excludes.unmet(setting)?);
         let is_for_here = includes.has_this_arch() != Some(false) && excludes.has_this_arch() != Some(true);
         Ok((is_for_here && !is_excluded).then_some(Dependence { needs, unless }))
@@ -212,21 +211,25 @@ impl Rule<'_> {
     /// Any one of them makes it match.
     fn cases(&self) -> Result<Vec<Vec<Condition>>, String> {
         let conditions: Vec<Condition> =
-            self.args.iter().flatten().map(Argument::condition).collect::<Result<_, _>>()?;
+            self.args.iter().flatten().map(|test| test.0.condition()).collect::<Result<_, _>>()?;
         let is_repeated =
             BTreeSet::from_iter(conditions.iter().map(|condition| condition.index)).len() < conditions.len();
         Ok(if is_repeated { conditions.into_iter().map(|one| vec![one]).collect() } else { vec![conditions] })
     }
 }
 
-pub(super) fn read<'a>(file: &File<'a>, profile: Profile<'a>, setting: &Setting) -> Result<Foreign> {
+pub(super) fn read<'a>(
+    file: &File<'a>,
+    Annotated(profile): Annotated<Profile<'a>>,
+    setting: &Setting,
+) -> Result<Foreign> {
     let default = profile.default_action.answer(profile.default_errno_ret, profile.default_errno.as_deref());
     let mut foreign =
         Foreign::new(file.start.clone(), default.map_err(|cause| Error::at(file.start.clone(), cause))?);
     let mut notes = BTreeSet::from_iter(profile.default_action.note());
     let mut wanted = BTreeSet::new();
     for raw in profile.syscalls.into_iter().flatten() {
-        let mut rule: Rule = file.parse(raw)?;
+        let Annotated::<Rule>(mut rule) = file.parse(raw)?;
         let fail = |cause: String| Error::at(file.place(raw), cause);
         let answer = rule.action.answer(rule.errno_ret, rule.errno.as_deref()).map_err(fail)?;
         let is_default = (rule.action, answer) == (profile.default_action, foreign.default);
@@ -249,7 +252,12 @@ pub(super) fn read<'a>(file: &File<'a>, profile: Profile<'a>, setting: &Setting)
             }
         }
     }
-    let family = profile.arch_map.into_iter().flatten().filter(|family| family.architecture == ARCH.0);
+    let family = profile
+        .arch_map
+        .into_iter()
+        .flatten()
+        .map(|family| family.0)
+        .filter(|family| family.architecture == ARCH.0);
     let mut listed = profile.architectures.unwrap_or_default();
     listed.extend(family.flat_map(|family| family.sub_architectures.unwrap_or_default()));
     let open = OTHER_ABIS.iter().filter(|(abi, _)| listed.iter().any(|name| name == abi));

@@ -14,6 +14,7 @@ crate::cases![
     a_looser_export_must_be_asked_for,
     no_file_is_replaced_unasked,
     a_file_of_another_kind_is_named,
+    annotations_change_nothing_and_a_misspelt_key_is_refused,
 ];
 
 fn public(f: &Fixture, name: &str) -> String {
@@ -252,4 +253,41 @@ fn a_file_of_another_kind_is_named(f: &Fixture) {
     }
     f.file("bad.json", with_rule(&many.collect::<Vec<_>>().join(",")));
     assert_eq!(f.shell("qharden profile import bad.json").says(&["the kernel takes 4096"]).code, Some(2));
+}
+
+fn annotations_change_nothing_and_a_misspelt_key_is_refused(f: &Fixture) {
+    // Each `@` is a place for a key.
+    let file = r#"{@"defaultAction": "SCMP_ACT_ERRNO", "archMap": [{@"architecture": "SCMP_ARCH_X86_64"}], "syscalls": [
+        {@"names": ["dup"], "action": "SCMP_ACT_ALLOW", "args": [{@"index": 0, "value": 3, "op": "SCMP_CMP_EQ"}]},
+        {"names": ["bpf"], "action": "SCMP_ACT_ALLOW", "includes": {@"caps": ["CAP_BPF"]}, "excludes": {@"arches": []}}]}"#;
+    let import = |content: &str| {
+        f.file("p.json", content);
+        f.shell("qharden profile import p.json")
+    };
+    let plain = succeeds(import(&file.replace('@', ""))).stdout;
+    let remarks = r##""_comment": "a", "_comment": ["b"], "__why__": {"args": []}, "$schema": "c", "//": "d", "#": 1,
+        "x-owner": null, "comment": "", "Comments": [], "comment2": "e", "description": "f", "##;
+    let annotated = file.replace('@', remarks);
+    import(&annotated).prints(&plain);
+    import(&format!(r#"{{{remarks}"linux": {{{remarks}"seccomp": {annotated}}}}}"#)).prints(&plain);
+
+    for (place, key, advice) in [
+        (0, "syscall", "did you mean `syscalls`"),
+        (0, "_syscalls", "did you mean `syscalls`"),
+        (2, "arg", "did you mean `args`"),
+        (2, "_args", "did you mean `args`"),
+        (2, "Name", "did you mean `name`"),
+        (3, "valuetwo", "did you mean `valueTwo`"),
+        (4, "minKernal", "did you mean `minKernel`"),
+    ] {
+        let misspelt =
+            file.replacen('@', "", place).replacen('@', &format!(r#""_comment": "a", "{key}": [], "#), 1);
+        let line = format!("p.json:{}:", 1 + place / 2);
+        let ran = import(&misspelt.replace('@', ""));
+        assert_eq!(ran.says(&[&format!("unknown key `{key}`"), advice, &line]).code, Some(2));
+    }
+    // Firecracker itself refuses a key that it does not know.
+    let filter =
+        r#"{"main": {"_comment": "a", "default_action": "trap", "filter_action": "allow", "filter": []}}"#;
+    assert_eq!(import(filter).says(&["unknown key `_comment`"]).code, Some(2));
 }
