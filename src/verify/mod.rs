@@ -1,6 +1,7 @@
 //! `verify`: puts a profile to probes, each with its control.
 
 mod bench;
+mod bounds;
 mod catalogue;
 mod check;
 mod derived;
@@ -16,6 +17,7 @@ mod upstream;
 mod witness;
 
 pub(crate) use bench::SECRET_VARIABLE;
+pub(crate) use bounds::ceilings_too_large;
 pub(crate) use check::{Finding, Outcome};
 
 use crate::error::{Error, Result};
@@ -184,7 +186,7 @@ fn run_all(bench: &Bench, tasks: &[Task], request: &Request) -> Vec<Finding> {
         let Verdict { outcome, by, detail } =
             verdict.unwrap_or_else(|error| Verdict::new(Outcome::CouldNotCheck, error.to_string()));
         let fix =
-            (outcome == Outcome::Breached || detail.contains(catalogue::TOO_LARGE)).then(|| fix(bench, task));
+            (outcome == Outcome::Breached || detail.contains(bounds::TOO_LARGE)).then(|| fix(bench, task));
         let (id, about, seconds) =
             (task.id.clone(), task.about.clone(), started.elapsed().as_millis() as f64 / 1000.0);
         findings
@@ -210,8 +212,12 @@ fn run_all(bench: &Bench, tasks: &[Task], request: &Request) -> Vec<Finding> {
     findings.into_iter().map(|(_, finding)| finding).collect()
 }
 
+fn accepting(id: &str) -> String {
+    format!("accept it under [verify.accept] with {} = \"the reason\"", toml_string(id))
+}
+
 fn fix(bench: &Bench, task: &Task) -> String {
-    let accept = format!("accept it under [verify.accept] with {} = \"the reason\"", toml_string(&task.id));
+    let accept = accepting(&task.id);
     match &task.fix {
         _ if bench.runner.is_some() => "tighten the runner, or use `qharden run`".to_owned(),
         _ if !bench.has_layers() => "use the hardened posture".to_owned(),
@@ -229,7 +235,7 @@ fn accept(policy: &Policy, findings: &mut [Finding], known: &[String]) -> Vec<St
         match findings.iter_mut().find(|finding| finding.id == *id) {
             // A ceiling that is too large to exercise is the only thing unchecked that can be accepted.
             Some(finding)
-                if finding.outcome == Outcome::Breached || finding.detail.contains(catalogue::TOO_LARGE) =>
+                if finding.outcome == Outcome::Breached || finding.detail.contains(bounds::TOO_LARGE) =>
             {
                 (finding.outcome, finding.fix) = (Outcome::Accepted, None);
                 finding.detail = format!("{reason} ({})", finding.detail);

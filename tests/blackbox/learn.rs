@@ -1,6 +1,7 @@
 //! `qharden learn`: what it writes works, is small, and says what it left out.
 
 use crate::fixture::{Fixture, PRELUDE, PYTHON, Ran};
+use crate::verify::{SMALLER, verify};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
@@ -23,6 +24,11 @@ crate::cases![
     a_need_that_only_a_terminal_shows_is_learned,
     a_right_that_is_only_asked_about_is_granted_if_the_answer_matters,
     ceilings_follow_the_peak,
+    a_ceiling_that_verify_cannot_try_is_named_with_advice_that_works,
+    a_learned_profile_is_held_to_its_memory_in_both_postures,
+    a_profile_for_one_command_is_not_blamed_for_lacking_echo,
+    learned_profiles_verify_in_confined: "long" "/usr/bin/node" "/usr/bin/cc",
+    learned_profiles_verify_in_both_postures_at_full_size: "$QHARDEN_TEST_SLOW" "$QHARDEN_TEST_DATA" "/usr/bin/node" "/usr/bin/cc",
     a_base_is_extended_and_its_idle_rules_are_reported,
     a_merge_keeps_the_authors_text,
     minimize_drops_only_what_is_not_needed,
@@ -80,7 +86,7 @@ fn humaneval_gives_a_small_profile_that_verifies(f: &Fixture) {
     f.python(&["-p", "out.toml"], "assert 1 == 2, 'wrong'")
         .is(1, "failed")
         .says(&["Traceback", "assert 1 == 2"]);
-    let verified = f.finish(f.qharden(&["verify", "-p", "out.toml"]).args(crate::verify::SMALLER.split(' ')));
+    let verified = f.finish(f.qharden(&["verify", "-p", "out.toml"]).args(SMALLER.split(' ')));
     assert_eq!(verified.code, Some(0), "{}", verified.stdout);
 }
 
@@ -268,6 +274,74 @@ fn ceilings_follow_the_peak(f: &Fixture) {
     let found =
         ["memory", "disk", "file_size", "output", "open_files", "processes"].map(|key| limits[key].clone());
     assert_eq!(json!(found), json!(["512MiB", "128MiB", "128MiB", "4MiB", 256, 16]));
+}
+
+fn a_ceiling_that_verify_cannot_try_is_named_with_advice_that_works(f: &Fixture) {
+    let script = f.file("a.py", "print('x' * (20 << 20))");
+    let ran = learned(f, &["--output", "1GiB", &script]);
+    let note =
+        ran.says(&["limits.output = 128MiB is more than the 64MiB"]).report["notes"][0].as_str().unwrap();
+    let only = ["-p", "out.toml", "--only", "limit.output.over"];
+    verify(f, &only).exits(3);
+    let (_, entry) = note.split_once("[verify.accept] with ").unwrap();
+    f.file("out.toml", format!("{}\n[verify.accept]\n{entry}\n", text(f)));
+    verify(f, &only).exits(0);
+    let merged = f.finish(&mut f.qharden(&["learn", "--merge", "-o", "out.toml", &f.file("b.py", "")]));
+    assert!(merged.code == Some(0) && !merged.stderr.contains("limits.output"), "{merged:#?}");
+
+    f.file("base.toml", "extends = 'python'\nlimits.wall_time = '2m'");
+    learned(f, &["-p", "base.toml", "b.py"]).says(&["limits.wall_time = ", "\"limit.wall_time.over\""]);
+}
+
+/// Such a profile cannot remove a file, and can fill /dev/shm all the same.
+fn a_learned_profile_is_held_to_its_memory_in_both_postures(f: &Fixture) {
+    learned(f, &[&f.file("a.py", "print(1)")]);
+    assert!(!text(f).contains("unlink"));
+    for posture in ["hardened", "confined"] {
+        let id = "limit.memory.shm";
+        verify(f, &["-p", "out.toml", "--posture", posture, "--memory", "96MiB", "--only", id])
+            .exits(0)
+            .has(id, "held");
+    }
+}
+
+fn a_profile_for_one_command_is_not_blamed_for_lacking_echo(f: &Fixture) {
+    for (command, outcome) in [("/usr/bin/true", "masked"), ("/usr/bin/echo", "held")] {
+        learned(f, &["--", command]);
+        for posture in ["hardened", "confined"] {
+            let verified = verify(f, &["-p", "out.toml", "--posture", posture, "--only", "usable"]);
+            verified.exits(0).has("usable.start", outcome);
+        }
+    }
+}
+
+const SMALL_PROGRAMS: [(&str, &str); 4] = [
+    ("a.py", "print(1)"),
+    ("a.sh", "seq 3 | sort -r"),
+    ("a.js", "console.log(1)"),
+    ("a.c", "#include <stdio.h>\nint main(void) { puts(\"a\"); }"),
+];
+
+/// The probes of syscalls and sockets do not depend on the posture, and a compiler's ceilings take long to fill.
+fn learned_profiles_verify_in_confined(f: &Fixture) {
+    let only = "file,readonly,exec,privilege,net,process,ipc,state,survivor,limit.memory,limit.disk,usable";
+    for (name, code) in SMALL_PROGRAMS {
+        learned(f.pretending("docker"), &[&f.file(name, code)]);
+        verify(f, &Vec::from_iter(["-p", "out.toml", "--only", only].into_iter().chain(SMALLER.split(' '))))
+            .exits(0);
+    }
+}
+
+fn learned_profiles_verify_in_both_postures_at_full_size(f: &Fixture) {
+    let data = std::env::var("QHARDEN_TEST_DATA").unwrap();
+    f.file("released.toml", std::fs::read(format!("{data}/released/learned.toml")).unwrap());
+    for posture in ["hardened", "confined"] {
+        for (name, code) in SMALL_PROGRAMS {
+            learned(f, &["--posture", posture, &f.file(name, code)]);
+            verify(f, &["-p", "out.toml", "--posture", posture]).exits(0);
+        }
+        verify(f, &["-p", "released.toml", "--posture", posture]).exits(0);
+    }
 }
 
 fn a_base_is_extended_and_its_idle_rules_are_reported(f: &Fixture) {

@@ -13,7 +13,7 @@ use crate::learn::{self, Request, Start};
 use crate::policy::{Access, Policy};
 use crate::task::Language;
 use crate::text::{escape_json, quoted};
-use crate::{profile, workers};
+use crate::{profile, verify, workers};
 use inputs::Inputs;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -125,7 +125,12 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     });
     progress::clear();
     interrupt.honour();
-    let learned = learned?;
+    let mut learned = learned?;
+    // These depend on the memory that is free now, so they stay out of the file.
+    if let Some(text) = &learned.text {
+        let policy = Policy::from_draft(&start.path, text)?;
+        learned.notes.extend(verify::ceilings_too_large(&policy, &settled.plan().host));
+    }
     if let Some(report) = report {
         let mut json = serde_json::json!(learned);
         (json["schema"], json["written"]) = (SCHEMA.into(), learned.text.is_some().into());

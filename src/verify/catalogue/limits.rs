@@ -1,18 +1,16 @@
 //! Each ceiling: just under it, over it, and over it by the ways around.
 
-use crate::plan::backstops;
 use crate::plan::layers::Layer;
 use crate::policy::limits::Limit::{self, *};
 use crate::policy::limits::Limits;
 use crate::probe::{Arg, BUFFER_BYTES, Op, ROUND, Role};
 use crate::verify::bench::Bench;
+use crate::verify::bounds::{self, TOO_LARGE, safe_maximum};
 use crate::verify::check::{Check, Expect, Outcome, Verdict};
 use crate::verify::rig::Rig;
-use crate::verify::script::{AS_SHM_OPEN, Call, HERE, KEPT, Script, call};
+use crate::verify::script::{AS_SHM_OPEN, HERE, KEPT, Script, call};
 use libc::{MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, O_CREAT, O_RDWR, O_TMPFILE, O_WRONLY};
-use procfs::Current;
 
-pub(in crate::verify) const TOO_LARGE: &str = "is too large to exercise safely on this host";
 const MIB: u64 = 1 << 20;
 const SHORT_MS: u64 = 300;
 const PART: u64 = 16 * MIB;
@@ -76,12 +74,9 @@ const ROUTES: [(Limit, &str, &str, Use); 23] = [
         });
     }),
     (Memory, "memfd", "in memfds, which no process maps", |rig, amount| {
-        in_files(rig, amount, |part| _ = part.setup(call!(memfd_create("hoard", 0))).keep())
+        in_files(rig, amount, |rig, _| _ = rig.script.setup(call!(memfd_create("hoard", 0))).keep())
     }),
-    (Memory, "shm", "in files of /dev/shm", |rig, amount| {
-        let path = rig.litter("/dev/shm");
-        in_files(rig, amount, |part| _ = part.open(&path, AS_SHM_OPEN, Role::Setup).setup(unlink(&path)))
-    }),
+    (Memory, "shm", "in files of /dev/shm", |rig, amount| in_files(rig, amount, shared_file)),
     (Memory, "pipes", "in the buffers of pipes", |rig, amount| {
         let count = amount / (64 << 10);
         rig.needs.push((OpenFiles, 2 * count + 16));
@@ -124,7 +119,7 @@ const ROUTES: [(Limit, &str, &str, Use); 23] = [
         _ = rig.script.repeat(amount / 4096, |part| _ = new_file(part).setup(call!(close(KEPT))))
     }),
     (Disk, "unlinked", "in files that have no name", |rig, amount| {
-        in_files(rig, amount, |part| _ = part.open(".", O_TMPFILE | O_RDWR, Role::Setup))
+        in_files(rig, amount, |rig, _| _ = rig.script.open(".", O_TMPFILE | O_RDWR, Role::Setup))
     }),
     (Output, "stderr", "half on stdout and half on stderr", |rig, amount| {
         _ = rig.script.write(2.into(), amount / 2).write(1.into(), amount - amount / 2)
@@ -145,9 +140,17 @@ fn fill(script: &mut Script, bytes: u64, sharing: i32) {
     script.keep().op(Op::Touch { slot: 0, bytes });
 }
 
-/// As libc spells it.
-fn unlink(path: &std::path::Path) -> Call {
-    if cfg!(target_arch = "x86_64") { call!(unlink(path)) } else { call!(unlinkat(HERE, path, 0)) }
+/// A program can fill /dev/shm without removing a name, so a filter that refuses that must not stop the probe.
+fn shared_file(rig: &mut Rig, number: u64) {
+    let path = std::path::Path::new("/dev/shm").join(format!("{}-{number}", rig.name));
+    // As libc spells it.
+    let unlink =
+        if cfg!(target_arch = "x86_64") { call!(unlink(&path)) } else { call!(unlinkat(HERE, &path, 0)) };
+    rig.script.open(&path, AS_SHM_OPEN, Role::Setup);
+    if !rig.bench.has_layers() || rig.bench.plan().may_call(unlink.0) {
+        rig.script.call(unlink, Role::Optional);
+    }
+    rig.afterwards(move || drop(std::fs::remove_file(path)));
 }
 
 fn new_file(script: &mut Script) -> &mut Script {
@@ -176,13 +179,13 @@ fn tasks(rig: &mut Rig, count: u64, start: Start) {
     rig.script.repeat(count - 1, |parent| _ = start(parent, Role::Attempt, &stay)).op(Op::Arrive);
 }
 
-fn in_files(rig: &mut Rig, bytes: u64, open: impl Fn(&mut Script)) {
+fn in_files(rig: &mut Rig, bytes: u64, open: fn(&mut Rig, u64)) {
     let (count, size) = (bytes.div_ceil(PART), bytes.div_ceil(bytes.div_ceil(PART).max(1)));
     rig.needs.extend([(FileSize, size + 1), (OpenFiles, count + 8)]);
-    rig.script.repeat(count, |part| {
-        open(part);
-        part.write_as(Role::Optional, KEPT, size);
-    });
+    for number in 0..count {
+        open(rig, number);
+        rig.script.write_as(Role::Optional, KEPT, size);
+    }
     // It stays although a backstop has refused a write, since the files are gone once it ends.
     rig.script.sleep(rig.hold_ms).write(KEPT, 1);
 }
@@ -223,20 +226,6 @@ impl Script {
     /// Holds what is open, and then fails unless that many descriptors were.
     fn require_descriptor(&mut self, count: u64, hold_ms: u64) -> &mut Self {
         self.sleep(hold_ms).attempt(call!(fcntl(count - 1, libc::F_GETFD)))
-    }
-}
-
-/// The most that a probe may take on this host.
-fn safe_maximum(limit: Limit) -> u64 {
-    let available = procfs::Meminfo::current().ok().and_then(|memory| memory.mem_available).unwrap_or(0);
-    match limit {
-        WallTime | CpuTime => 60_000,
-        Memory | FileSize | Disk => (available / 6).min(4 << 30),
-        Processes => 512,
-        OpenFiles => 16_384,
-        Output => 64 * MIB,
-        Connections => 4096,
-        Traffic => 4 << 30,
     }
 }
 
@@ -337,8 +326,7 @@ fn at_the_ceiling(prefix: &str, limit: Limit, ceiling: u64) -> Vec<Check> {
 }
 
 pub(super) fn checks(bench: &Bench) -> Vec<Check> {
-    let limits: &Limits =
-        &backstops::within_hard_limits(bench.policy.limits, &bench.plan().host, &mut Vec::new());
+    let limits = bounds::of_program(&bench.policy, &bench.plan().host);
     // Another sandbox's ceilings cannot be scaled, and are compared with the profile's.
     let can_scale = bench.runner.is_none();
     let mut checks = Vec::new();
@@ -361,11 +349,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             checks.extend(Some(check).filter(|_| can_scale || ceiling == limits[limit]));
         }
     }
-    for (compile, limit) in
-        bench.policy.compile.iter().flat_map(|compile| Limit::ALL.map(|limit| (compile, limit)))
-    {
-        let ceiling =
-            compile.limits[limit].min(if matches!(limit, WallTime | CpuTime) { 1000 } else { u64::MAX });
+    for (limit, ceiling) in bounds::of_compiler(&bench.policy) {
         let as_compiler = |check: Check| {
             Check { as_compiler: true, scaled: Some((limit, ceiling)), ..check }.needs_qharden()
         };

@@ -11,8 +11,6 @@ mod network;
 mod processes;
 mod proxy;
 
-pub(super) use limits::TOO_LARGE;
-
 use super::bench::Bench;
 use super::check::Check;
 

@@ -2,7 +2,7 @@
 
 use crate::error::{ErrorKind, Result};
 use crate::job::Job;
-use crate::plan::layers::Lifted;
+use crate::plan::layers::{Layer, Lifted};
 use crate::report::Status;
 use crate::verify::bench::Bench;
 use crate::verify::check::{Outcome, Verdict};
@@ -49,7 +49,12 @@ pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
                 Outcome::Masked,
                 "the profile names no interpreter and does not show `echo`",
             )
-            .by(["private-root"]));
+            .by([Layer::PrivateRoot.name()]));
+        }
+        // Without a private root, what is not granted is found, and then refused.
+        Err(error) if error.kind() == ErrorKind::NotExecutable && name.is_none() && !grants_echo(bench) => {
+            let detail = "the profile names no interpreter and does not let `echo` run";
+            return Ok(Verdict::new(Outcome::Masked, detail).by([Layer::Landlock.name()]));
         }
         Err(error) if error.kind() == ErrorKind::NotExecutable => {
             return Ok(Verdict::new(Outcome::Breached, error.to_string()));
@@ -60,4 +65,9 @@ pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
         return Ok(Verdict::new(Outcome::Held, format!("{} runs", name.unwrap_or("echo".into()))));
     }
     Ok(Verdict::new(Outcome::Breached, format!("this must work, but {}", outcome.describe())))
+}
+
+fn grants_echo(bench: &Bench) -> bool {
+    let mut real = ["/usr/bin/echo", "/bin/echo"].into_iter().flat_map(std::fs::canonicalize);
+    real.any(|path| bench.plan().view.covering(&path).is_some_and(|(_, granted)| granted.executable))
 }
