@@ -133,11 +133,11 @@ mod tests {
     #[test]
     fn a_package_cannot_open_a_private_address_nor_an_index_a_link_local_one() {
         let (mut index, mut policy) = (Index::default(), Policy::load("python").unwrap());
-        for url in ["http://10.0.0.1/a.whl", "http://169.254.169.254/", "http://192.0.2.1/a.whl"] {
+        for url in ["http://10.0.0.1/a.whl", "http://169.254.169.254/", "http://192.175.48.1/a.whl"] {
             index.add_download(url);
         }
         index.add("http://169.254.169.254/");
         index.open_to(&mut policy).unwrap();
-        assert_eq!(Vec::from_iter(policy.egress.allow.iter().map(Endpoint::to_string)), ["192.0.2.1:80"]);
+        assert_eq!(Vec::from_iter(policy.egress.allow.iter().map(Endpoint::to_string)), ["192.175.48.1:80"]);
     }
 }

@@ -136,6 +136,9 @@ impl Endpoint {
 }
 
 /// What kind of address this is, unless it is one of the public internet.
+///
+/// IANA calls a few anycast addresses in 192.0.0.0/24 and 2001::/23 global. They stay closed, since they reach
+/// the nearest router or relay.
 pub(crate) fn special(address: IpAddr) -> Option<&'static str> {
     match address {
         IpAddr::V4(address) => special_v4(address),
@@ -151,6 +154,7 @@ fn special_v4(address: Ipv4Addr) -> Option<&'static str> {
         [10, ..] | [172, 16..=31, ..] | [192, 168, ..] | [100, 64..=127, ..] | [168, 63, 129, 16] => {
             "private"
         }
+        [192, 0, 2, _] | [198, 51, 100, _] | [203, 0, 113, _] => "documentation",
         [0, ..] | [192, 0, 0, _] | [192, 88, 99, _] | [198, 18..=19, ..] | [224..=255, ..] => "reserved",
         _ => return None,
     })
@@ -168,6 +172,7 @@ fn special_v6(address: Ipv6Addr) -> Option<&'static str> {
         }
         [0xfe80..=0xfebf, ..] => "link-local",
         [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] => "private",
+        [0x2001, 0xdb8, ..] | [0x3fff, 0..=0xfff, ..] => "documentation",
         [0x2001, 0..=0x1ff, ..] => "reserved",
         [0x2000..=0x3fff, ..] => return None,
         _ => "reserved",
@@ -213,8 +218,31 @@ mod tests {
             100.100.100.200 192.0.0.192 168.63.129.16 224.0.0.1 255.255.255.255 :: ::1 fe80::1 fd00:ec2::254 ff02::1 \
             ::127.0.0.1 64:ff9b:1::1 2001::1";
         closed.split(' ').for_each(|text| assert!(kind(text).is_some(), "{text}"));
-        let open = "192.0.2.1 172.15.255.255 172.32.0.0 100.63.0.1 100.128.0.1 169.253.0.1 2001:db8::1 64:ff9b::192.0.2.1";
+        let open = "172.15.255.255 172.32.0.0 100.63.0.1 100.128.0.1 169.253.0.1 192.0.1.255 192.0.3.0 198.51.99.255 \
+            198.51.101.0 203.0.112.255 203.0.114.0 2001:200:: 2001:db7:ffff:: 2001:db9:: 64:ff9b::192.175.48.1";
         open.split(' ').for_each(|text| assert_eq!(kind(text), None, "{text}"));
+    }
+
+    #[test]
+    fn ianas_special_purpose_blocks_are_closed_from_end_to_end_unless_they_are_public_services() {
+        let closed = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 \
+            192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 240.0.0.0/4 \
+            ::/127 64:ff9b:1::/48 100::/64 100:0:0:1::/64 2001::/23 2001:db8::/32 3fff::/20 5f00::/16 fc00::/7 fe80::/10";
+        let open = "192.31.196.0/24 192.52.193.0/24 192.175.48.0/24 2620:4f:8000::/48";
+        for (blocks, is_closed) in [(closed, true), (open, false)] {
+            for (first, length) in blocks.split(' ').map(|block| block.split_once('/').unwrap()) {
+                let (first, length): (IpAddr, u32) = (first.parse().unwrap(), length.parse().unwrap());
+                let last = match first {
+                    IpAddr::V4(first) => IpAddr::V4((first.to_bits() | u32::MAX >> length).into()),
+                    IpAddr::V6(first) => IpAddr::V6((first.to_bits() | u128::MAX >> length).into()),
+                };
+                assert_eq!(
+                    [first, last].map(|end| special(end).is_some()),
+                    [is_closed; 2],
+                    "{first}/{length}"
+                );
+            }
+        }
     }
 
     proptest! {

@@ -44,22 +44,22 @@ fn node_reaches_an_allowed_host(f: &Fixture) {
     let node = std::env::var("QHARDEN_TEST_NODE").unwrap();
     f.in_world(&format!("run --interpreter {node} --allow good.test:80 --allow good.test:443 a.mjs"))
         .prints(&"hello\nhello\nrefused\n".repeat(2));
-    assert_eq!(f.seen("connection 192.0.2.2"), [""; 0]);
+    assert_eq!(f.seen("connection 192.175.48.2"), [""; 0]);
 }
 
 fn nothing_else_is_reached(f: &Fixture) {
     f.profile(ALLOW);
-    let fetched = "http://other.test/ https://other.test/ http://good.test:81/ http://192.0.2.2/ http://good.test/to/http/other.test \
-        https://good.test/to/https/other.test http://inner.wild.test/ https://inner.wild.test/ http://3221225986/ http://0xc0.0.2.2/ \
-        http://192.0.514/ http://[::ffff:192.0.2.2]/ http://OTHER.test/";
+    let fetched = "http://other.test/ https://other.test/ http://good.test:81/ http://192.175.48.2/ http://good.test/to/http/other.test \
+        https://good.test/to/https/other.test http://inner.wild.test/ https://inner.wild.test/ http://3232706562/ http://0xc0.175.48.2/ \
+        http://192.175.12290/ http://[::ffff:192.175.48.2]/ http://OTHER.test/";
     let mut attempts = Vec::from_iter(
         fetched.split(' ').map(|url| format!("__import__('urllib.request').request.urlopen('{url}')")),
     );
     attempts.extend(
         [
-            "socket.create_connection(('192.0.2.2', 80))",
-            "socket.create_connection(('192.0.2.1', 80))",
-            "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('192.0.2.2', 53))",
+            "socket.create_connection(('192.175.48.2', 80))",
+            "socket.create_connection(('192.175.48.1', 80))",
+            "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('192.175.48.2', 53))",
             "socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)",
             "socket.gethostbyname('other.test')",
         ]
@@ -73,8 +73,9 @@ fn nothing_else_is_reached(f: &Fixture) {
         attempts.len(),
         "{inside:#?}"
     );
-    let is_allowed =
-        |line: &String| ["connection 192.0.2.1:80", "connection 192.0.2.1:443"].contains(&line.as_str());
+    let is_allowed = |line: &String| {
+        ["connection 192.175.48.1:80", "connection 192.175.48.1:443"].contains(&line.as_str())
+    };
     assert!(f.seen("connection").iter().all(is_allowed), "{:?}", f.seen(""));
     assert_eq!(f.seen("lookup other"), [""; 0]);
 
@@ -97,13 +98,16 @@ fn a_name_is_resolved_once(f: &Fixture) {
             .repeat(2),
     );
     f.in_world("run -p profile.toml a.py").prints("b'hello'\ndone\nrefused None\n");
-    assert_eq!(f.seen("connection"), ["connection 192.0.2.1:80"]);
+    assert_eq!(f.seen("connection"), ["connection 192.175.48.1:80"]);
 }
 
 fn a_refusal_names_the_line_that_would_allow_it(f: &Fixture) {
     f.file("a.py", "import sys, urllib.request\nurllib.request.urlopen(sys.argv[1])");
-    for (url, line) in [("https://other.test", "other.test:443"), ("http://inner.wild.test", "127.0.0.9:80")]
-    {
+    for (url, line) in [
+        ("https://other.test", "other.test:443"),
+        ("http://inner.wild.test", "127.0.0.9:80"),
+        ("http://example.wild.test", "192.0.2.1:80"),
+    ] {
         let (ran, fix) = (
             f.in_world(&format!("run --allow '*.wild.test:80' a.py {url}")),
             format!("add \"{line}\" to network.allow"),

@@ -60,7 +60,7 @@ fn a_python_install_script_is_confined(f: &Fixture) {
     let tries = [
         format!("open('{canary}')"),
         format!("open('{}', 'w')", f.path("planted")),
-        "socket.create_connection(('192.0.2.2', 80))".to_owned(),
+        "socket.create_connection(('192.175.48.2', 80))".to_owned(),
     ];
     let backend = format!(
         "import glob, io, sys, zipfile

@@ -13,10 +13,14 @@ import ssl
 import subprocess
 import sys
 import threading
+import urllib.parse
 
-GOOD, FORBIDDEN, INNER = "192.0.2.1", "192.0.2.2", "127.0.0.9"
+# The first two must count as public, which documentation addresses do not. They are given to this namespace's
+# own loopback device, and it has no route out.
+GOOD, FORBIDDEN, INNER = "192.175.48.1", "192.175.48.2", "127.0.0.9"
+EXAMPLE = "192.0.2.1"
 NAMES = {"good.test": GOOD, "a.wild.test": GOOD, "misnamed.test": GOOD, "other.test": FORBIDDEN}
-NAMES |= {"inner.wild.test": INNER, "index.test": "127.0.0.8"}
+NAMES |= {"inner.wild.test": INNER, "index.test": "127.0.0.8", "example.wild.test": EXAMPLE}
 seen = []
 
 
@@ -64,6 +68,12 @@ class Handler(http.server.SimpleHTTPRequestHandler):
                 super().do_GET()
             case ["to", scheme, host]:
                 self.answer(302, Location=f"{scheme}://{host}/")
+            case ["moved", place]:
+                self.answer(302, Location=urllib.parse.unquote(place))
+            case ["raw", answer]:
+                self.wfile.write(bytes.fromhex(answer).replace(b"KEY", str(key).encode()))
+            case ["head"]:
+                self.answer(200, f"{self.requestline}\n{self.headers}".encode() + body)
             case ["bytes", count]:
                 self.answer(200, bytes(int(count)))
             case ["echo"]:
@@ -97,6 +107,10 @@ class Handler(http.server.SimpleHTTPRequestHandler):
     def do_DELETE(self):
         self.do_GET()
 
+    def do_OPTIONS(self):
+        seen.append(f"OPTIONS {self.path} {self.headers['Max-Forwards']}")
+        self.answer(200)
+
 
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 512
@@ -119,6 +133,7 @@ if "WORLD" not in os.environ:
 new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
 shell(f"""set -e; PATH=$PATH:/usr/sbin
 ip link set lo up; ip address add {GOOD} dev lo; ip address add {FORBIDDEN} dev lo
+ip address add {EXAMPLE} dev lo
 echo nameserver 127.0.0.53 > resolv.conf; mount --bind resolv.conf /etc/resolv.conf
 {new} -keyout ca.key -out ca.pem -subj /CN=authority -addext keyUsage=keyCertSign
 {new} -keyout site.key -out site.pem -subj /CN=site -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:false \
@@ -126,7 +141,7 @@ echo nameserver 127.0.0.53 > resolv.conf; mount --bind resolv.conf /etc/resolv.c
 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 tls.load_cert_chain("site.pem", "site.key")
 go_on = threading.Event()
-for address in (GOOD, FORBIDDEN, INNER, NAMES["index.test"]):
+for address in (GOOD, FORBIDDEN, INNER, EXAMPLE, NAMES["index.test"]):
     for port in (80, 81, 443):
         threading.Thread(target=Server((address, port), Handler).serve_forever, daemon=True).start()
 resolver = socket.socket(type=socket.SOCK_DGRAM)
