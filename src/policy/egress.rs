@@ -9,12 +9,13 @@ use std::path::PathBuf;
 /// Where the proxy listens, on the run's own loopback. No program can want a port this low for itself.
 pub(crate) const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 888));
 /// Headers that are about one connection, or are set anew.
-pub(crate) const HOP_BY_HOP: [&str; 11] = [
+pub(crate) const HOP_BY_HOP: [&str; 12] = [
     "connection",
     "content-length",
     "expect",
     "host",
     "keep-alive",
+    "proxy-authenticate",
     "proxy-authorization",
     "proxy-connection",
     "te",

@@ -1,11 +1,14 @@
 //! One credential: which requests get its secret, and how they travel.
 
 use super::Trust;
-use super::http::{Head, Refusal};
+use super::http::Head;
+use super::location;
+use super::refusal::Refusal;
+use super::scrub::Scrubber;
 use super::wire::{Socket, Stream};
 use crate::plan::egress::with_secret;
 use crate::plan::layers::{Layer, Lifted};
-use crate::policy::egress::{Credential, SECRET_MARK};
+use crate::policy::egress::{Credential, PROXY, SECRET_MARK};
 use crate::policy::endpoint::Host;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
@@ -80,10 +83,27 @@ impl Broker {
             let name = plainly(name);
             name != plainly(header) && !WITHHELD.iter().any(|start| name.starts_with(start))
         });
-        request.headers.push((header.clone(), value.replace(SECRET_MARK, &self.secret).into()));
-        request.headers.push(("Accept-Encoding".to_owned(), b"identity".into()));
+        request.added.push((header.clone(), value.replace(SECRET_MARK, &self.secret).into()));
+        request.added.push(("Accept-Encoding".to_owned(), b"identity".into()));
         let target = format!("{}{target}", credential.upstream.base);
         Ok(if target.starts_with('/') { target } else { format!("/{target}") })
+    }
+
+    /// Makes the URLs in the answer to a request for `target` mean to the program what they meant to the upstream.
+    pub(super) fn relocate(&self, response: &mut Head, target: &str) {
+        let base_url = format!("http://{PROXY}/{}", self.name);
+        for (name, value) in &mut response.headers {
+            if ["location", "content-location"].iter().any(|known| known.eq_ignore_ascii_case(name)) {
+                // Resolving `..` could cut the secret, and the rest of it would not be found.
+                if let Some(mut scrubber) = self.to_mask().map(Scrubber::new) {
+                    *value = [scrubber.pass(value), scrubber.finish()].concat();
+                }
+                if let Ok(reference) = str::from_utf8(value) {
+                    *value =
+                        location::for_program(reference, target, &self.credential.upstream, &base_url).into();
+                }
+            }
+        }
     }
 
     /// What must not reach the program.

@@ -1,7 +1,8 @@
 //! One connection from the program: each request is routed, checked, and passed on with its answer.
 
 use super::broker::Broker;
-use super::http::{self, Framing, Head, Refusal};
+use super::http::{self, Framing, Head};
+use super::refusal::Refusal;
 use super::scrub::Scrubber;
 use super::server::{Seat, Server};
 use super::wire::{Socket, Stream, Wire};
@@ -50,15 +51,17 @@ struct Connection {
     tunnel: Option<Endpoint>,
     /// Kept for the next request.
     upstream: Option<(Route, Wire)>,
+    /// Whether the request in hand is a HEAD, whose answer has no body.
+    wants_head: bool,
 }
 
 pub(super) fn serve(seat: Seat, client: TcpStream) {
     let (server, seat) = (seat.0, Arc::new(seat));
     let client = Wire::new(Stream::Plain(Socket::new(server, client, None)));
-    let mut connection = Connection { seat, server, client, tunnel: None, upstream: None };
+    let mut connection = Connection { seat, server, client, tunnel: None, upstream: None, wants_head: false };
     let ending = std::iter::repeat_with(|| connection.next_request()).find_map(Result::err);
     if let Some(End::Answering(refusal)) = ending {
-        let response = refusal.response();
+        let response = refusal.response(!connection.wants_head);
         connection.refuse(refusal, response.as_bytes());
     }
 }
@@ -75,7 +78,9 @@ impl Connection {
     }
 
     fn next_request(&mut self) -> Result<(), End> {
+        self.wants_head = false;
         let mut request = Head::request(&mut self.client.0)?.ok_or(End::Quietly)?;
+        self.wants_head = request.method == "HEAD";
         if request.method == "CONNECT" && self.tunnel.is_none() {
             return self.open_tunnel(&request.target);
         }
@@ -83,8 +88,7 @@ impl Connection {
         let (endpoint, target) = self.destination(&request)?;
         if endpoint != PROXY.into() {
             self.server.gate.admit(&endpoint)?;
-            let head = request.write_request(&target, &endpoint.authority(80), framing);
-            return self.exchange(&request, &head, framing, Route { endpoint, broker: None });
+            return self.exchange(request, &target, framing, Route { endpoint, broker: None });
         }
         let (name, rest) = target[1..].split_at(target[1..].find(['/', '?']).unwrap_or(target.len() - 1));
         let unknown = || {
@@ -96,24 +100,20 @@ impl Connection {
             )
         };
         let broker = self.server.brokers.get(name).ok_or_else(unknown)?;
-        let (target, upstream) = (broker.sign(&mut request, rest)?, &broker.credential.upstream);
-        let head = request.write_request(&target, &upstream.authority(), framing);
-        self.exchange(
-            &request,
-            &head,
-            framing,
-            Route { endpoint: upstream.endpoint.clone(), broker: Some(broker) },
-        )
+        let target = broker.sign(&mut request, rest)?;
+        let route = Route { endpoint: broker.credential.upstream.endpoint.clone(), broker: Some(broker) };
+        self.exchange(request, &target, framing, route)
     }
 
-    /// Whom a request is for, and its target from the first slash on.
+    /// Whom a request is for, and its target from the first slash on, or `*` for the server as a whole.
     fn destination(&self, request: &Head) -> Result<(Endpoint, String), Refusal> {
         let (gate, target) = (&self.server.gate, &request.target);
         if request.method.eq_ignore_ascii_case("CONNECT") {
             return Err(Refusal::malformed("it asks the host for a further tunnel"));
         }
+        let can_be_whole = |endpoint: &Endpoint| request.method == "OPTIONS" && *endpoint != PROXY.into();
         match (target.split_at_checked("http://".len()), &self.tunnel) {
-            (_, Some(tunnel)) if target.starts_with('/') => {
+            (_, Some(tunnel)) if target.starts_with('/') || target == "*" && can_be_whole(tunnel) => {
                 gate.check_name(
                     tunnel,
                     request.values("host").next().map(String::from_utf8_lossy).as_deref(),
@@ -124,8 +124,13 @@ impl Connection {
             (_, None) if target.starts_with('/') => Ok((PROXY.into(), target.clone())),
             (Some((scheme, rest)), None) if scheme.eq_ignore_ascii_case("http://") => {
                 let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-                let slash = if path.starts_with('/') { "" } else { "/" };
-                Ok((gate.parse(authority, Some(80))?, format!("{slash}{path}")))
+                let endpoint = gate.parse(authority, Some(80))?;
+                let target = match path {
+                    "" if can_be_whole(&endpoint) => "*".to_owned(),
+                    _ if path.starts_with('/') => path.to_owned(),
+                    _ => format!("/{path}"),
+                };
+                Ok((endpoint, target))
             }
             _ => Err(Refusal::malformed("its target is no http:// URL; https goes through CONNECT")),
         }
@@ -172,7 +177,16 @@ impl Connection {
     }
 
     /// A redirect goes back to the program like any answer, so whatever follows it is a new request.
-    fn exchange(&mut self, request: &Head, head: &[u8], framing: Framing, route: Route) -> Result<(), End> {
+    fn exchange(
+        &mut self,
+        mut request: Head,
+        target: &str,
+        framing: Framing,
+        route: Route,
+    ) -> Result<(), End> {
+        if !request.count_hop() {
+            return Err(Refusal::last_hop().into());
+        }
         let kept = self.upstream.take().filter(|(earlier, wire)| {
             let broker = |route: &Route| route.broker.map(std::ptr::from_ref);
             earlier.endpoint == route.endpoint && broker(earlier) == broker(&route) && wire.is_idle()
@@ -182,8 +196,12 @@ impl Connection {
         if request.minor == 1 && request.lists("expect", "100-continue") {
             self.client.send(b"HTTP/1.1 100 Continue\r\n\r\n")?;
         }
-        let sent =
-            upstream.send(head).and_then(|()| pass_body(&mut self.client, framing, &mut upstream, None));
+        let host = route
+            .broker
+            .map_or_else(|| route.endpoint.authority(80), |broker| broker.credential.upstream.authority());
+        let sent = upstream
+            .send(&request.write_request(target, &host, framing))
+            .and_then(|()| pass_body((&mut self.client, framing), (&mut upstream, framing), None));
         // A server may answer and close before it has read a body that it does not want.
         let is_whole = match sent {
             Err(cause)
@@ -193,15 +211,15 @@ impl Connection {
             }
             sent => sent.map(|()| true)?,
         };
-        let (response, framing) = match final_response(&mut upstream) {
+        let secret = route.broker.and_then(Broker::to_mask);
+        let (mut response, framing) = match self.final_response(&request, &mut upstream, secret) {
             Ok(Some(found)) => found,
             // The server closed an idle connection just then. Clients know to try again when theirs does.
             Ok(None) if is_reused => return Err(End::Quietly),
             Ok(None) => return Err(Refusal::unreachable(&route.endpoint, "it closed the connection").into()),
             Err(cause) => return Err(Refusal::unreachable(&route.endpoint, cause).into()),
         };
-        let has_body = request.method != "HEAD" && ![204, 304].contains(&response.status);
-        let secret = route.broker.and_then(Broker::to_mask);
+        let has_body = !self.wants_head && ![204, 304].contains(&response.status);
         if secret.is_some()
             && has_body
             && response.values("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
@@ -210,34 +228,60 @@ impl Connection {
             return Err(Refusal::unreachable(&route.endpoint, cause).into());
         }
         let is_last = !is_whole || request.ends_connection() || (has_body && framing == Framing::UntilClose);
-        let head = response.write_response(framing, is_last);
-        let head = secret.map(|secret| Scrubber::new(secret).pass(&head)).unwrap_or(head);
-        let passed = self.client.send(&head).and_then(|()| match has_body {
-            true => pass_body(&mut upstream, framing, &mut self.client, secret),
-            false => Ok(()),
-        });
+        let onward = match framing {
+            _ if response.status == 204 => Framing::Nothing,
+            // HTTP/1.0 has no chunks.
+            Framing::Chunked if request.minor == 0 => Framing::UntilClose,
+            same => same,
+        };
+        route.broker.inspect(|broker| broker.relocate(&mut response, target));
+        let passed =
+            self.send_head(response.write_response(onward, is_last), secret).and_then(|()| match has_body {
+                true => pass_body((&mut upstream, framing), (&mut self.client, onward), secret),
+                false => Ok(()),
+            });
         self.upstream = (!response.ends_connection()).then_some((route, upstream));
         if is_last || passed.is_err() { Err(End::Quietly) } else { Ok(()) }
     }
-}
 
-fn final_response(upstream: &mut Wire) -> io::Result<Option<(Head, Framing)>> {
-    while let Some(response) = Head::response(&mut upstream.0)? {
-        if response.status >= 200 {
-            return response.framing(Framing::UntilClose).map(|framing| Some((response, framing)));
+    /// Passes on the interim answers that come first.
+    fn final_response(
+        &mut self,
+        request: &Head,
+        upstream: &mut Wire,
+        secret: Option<&[u8]>,
+    ) -> io::Result<Option<(Head, Framing)>> {
+        while let Some(response) = Head::response(&mut upstream.0)? {
+            match response.status {
+                0..=99 => return Err(http::invalid("its status is below 100")),
+                101 => return Err(http::invalid("it switches protocols, which it was not asked to")),
+                200.. => {
+                    return response.framing(Framing::UntilClose).map(|framing| Some((response, framing)));
+                }
+                _ if request.minor == 0 => {}
+                _ => self.send_head(response.write_response(Framing::Nothing, false), secret)?,
+            }
         }
+        Ok(None)
     }
-    Ok(None)
+
+    fn send_head(&mut self, head: Vec<u8>, secret: Option<&[u8]>) -> io::Result<()> {
+        self.client.send(&secret.map(|secret| Scrubber::new(secret).pass(&head)).unwrap_or(head))
+    }
 }
 
-fn pass_body(from: &mut Wire, framing: Framing, to: &mut Wire, secret: Option<&[u8]>) -> io::Result<()> {
+fn pass_body(
+    (from, framing): (&mut Wire, Framing),
+    (to, onward): (&mut Wire, Framing),
+    secret: Option<&[u8]>,
+) -> io::Result<()> {
     if let (Framing::Length(length), Stream::Plain(_), Stream::Plain(socket), None) =
         (framing, from.0.get_ref(), to.0.get_ref(), secret)
     {
         let is_whole = from.pump(socket.clone(), length)? == length;
         return is_whole.then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into());
     }
-    let mut send = |piece: &[u8]| match framing {
+    let mut send = |piece: &[u8]| match onward {
         _ if piece.is_empty() => Ok(()),
         Framing::Chunked => to.send(&http::chunk(piece)),
         _ => to.send(piece),
@@ -248,5 +292,5 @@ fn pass_body(from: &mut Wire, framing: Framing, to: &mut Wire, secret: Option<&[
         None => send(piece),
     })?;
     scrubber.map(|mut scrubber| send(&scrubber.finish())).transpose()?;
-    if framing == Framing::Chunked { to.send(&http::chunk(&[])) } else { Ok(()) }
+    if onward == Framing::Chunked { to.send(&http::chunk(&[])) } else { Ok(()) }
 }

@@ -1,6 +1,6 @@
 //! Decides whom the proxy talks to, and dials the very address that it has checked.
 
-use super::http::Refusal;
+use super::refusal::Refusal;
 use crate::error::describe;
 use crate::plan::Plan;
 use crate::plan::layers::{Layer, Lifted};

@@ -1,58 +1,12 @@
 //! HTTP/1 messages. Each is parsed and written anew, so that the proxy and the next hop agree where it ends.
 
 use crate::policy::egress::HOP_BY_HOP;
-use crate::report::{Denial, denials};
 use std::fmt::Display;
 use std::io::{self, BufRead, Read};
 
 const LONGEST_HEAD: u64 = 64 << 10;
 const MOST_HEADERS: usize = 128;
-
-/// The proxy's own answer to a request.
-#[derive(Debug)]
-pub(crate) struct Refusal {
-    status: u16,
-    text: String,
-    /// Unless the fault is the upstream's.
-    pub(super) denial: Option<Box<Denial>>,
-}
-
-/// The program's text goes into a status line and a report.
-fn tame(text: impl Display) -> String {
-    text.to_string()
-        .chars()
-        .take(400)
-        .map(|c| if c.is_ascii_graphic() || c == ' ' { c } else { '?' })
-        .collect()
-}
-
-impl Refusal {
-    pub(super) fn denied(kind: &str, name: impl Display, cause: impl Display, fix: impl Display) -> Self {
-        let (name, cause, fix) = (tame(name), tame(cause), tame(fix));
-        let text = format!("qharden refused {name} ({cause}); {fix}");
-        Self { status: 403, text, denial: Some(denials::new(kind, &name, Some(cause), fix).into()) }
-    }
-
-    pub(super) fn malformed(cause: impl Display) -> Self {
-        Self {
-            status: 400,
-            ..Self::denied("network", "a request", cause, "the proxy takes well-formed HTTP/1 and CONNECT")
-        }
-    }
-
-    pub(super) fn unreachable(target: impl Display, cause: impl Display) -> Self {
-        Self { status: 502, text: tame(format!("qharden cannot reach {target}: {cause}")), denial: None }
-    }
-
-    /// Of a failed tunnel, clients show only the status line.
-    pub(super) fn response(&self) -> String {
-        let Self { status, text, .. } = self;
-        let length = text.len() + 1;
-        format!(
-            "HTTP/1.1 {status} {text}\r\ncontent-type: text/plain\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{text}\n"
-        )
-    }
-}
+const MOST_EMPTY_LINES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Framing {
@@ -72,6 +26,8 @@ pub(crate) struct Head {
     /// The 1 of HTTP/1.1.
     pub(crate) minor: u8,
     pub(crate) headers: Vec<(String, Vec<u8>)>,
+    /// The proxy's own headers, which the sender cannot remove by naming them in `Connection`.
+    pub(super) added: Vec<(String, Vec<u8>)>,
 }
 
 pub(super) fn invalid(cause: impl Display) -> io::Error {
@@ -94,8 +50,26 @@ fn read_block(from: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
     }
 }
 
+/// Some clients end a body with a line break that its length does not count.
+fn skip_empty_lines(from: &mut impl BufRead) -> io::Result<()> {
+    for _ in 0..MOST_EMPTY_LINES {
+        let has_return = from.fill_buf()?.starts_with(b"\r");
+        from.consume(has_return.into());
+        match from.fill_buf()?.first() {
+            Some(b'\n') => from.consume(1),
+            _ if has_return => return Err(invalid("it is not HTTP")),
+            _ => break,
+        }
+    }
+    Ok(())
+}
+
 fn owned(headers: &[httparse::Header]) -> Vec<(String, Vec<u8>)> {
     headers.iter().map(|header| (header.name.to_owned(), header.value.to_vec())).collect()
+}
+
+fn number(digits: &[u8]) -> Option<u64> {
+    str::from_utf8(digits).ok().filter(|_| digits.iter().all(u8::is_ascii_digit))?.parse().ok()
 }
 
 fn whole(parsed: httparse::Result<usize>) -> io::Result<()> {
@@ -104,6 +78,7 @@ fn whole(parsed: httparse::Result<usize>) -> io::Result<()> {
 
 impl Head {
     pub(crate) fn request(from: &mut impl BufRead) -> io::Result<Option<Self>> {
+        skip_empty_lines(from)?;
         // TLS and SOCKS would wait for an answer, and never send the end of a line.
         if from.fill_buf()?.first().is_some_and(|first| !first.is_ascii_alphabetic()) {
             return Err(invalid("it is not HTTP"));
@@ -114,14 +89,21 @@ impl Head {
         whole(request.parse(&block))?;
         let [method, target] = [request.method, request.path].map(|part| part.unwrap_or_default().to_owned());
         let (minor, headers) = (request.version.unwrap_or(1), owned(request.headers));
-        Ok(Some(Self { method, target, minor, headers, ..Self::default() }))
+        let head = Self { method, target, minor, headers, ..Self::default() };
+        if head.values("host").count() > 1 {
+            return Err(invalid("it has more than one Host"));
+        }
+        Ok(Some(head))
     }
 
     pub(crate) fn response(from: &mut impl BufRead) -> io::Result<Option<Self>> {
         let Some(block) = read_block(from)? else { return Ok(None) };
         let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
         let mut response = httparse::Response::new(&mut headers);
-        whole(response.parse(&block))?;
+        let mut parser = httparse::ParserConfig::default();
+        whole(
+            parser.allow_spaces_after_header_name_in_responses(true).parse_response(&mut response, &block),
+        )?;
         let (status, reason) = (response.code.unwrap_or(502), response.reason.unwrap_or_default().to_owned());
         let (minor, headers) = (response.version.unwrap_or(1), owned(response.headers));
         Ok(Some(Self { status, reason, minor, headers, ..Self::default() }))
@@ -141,13 +123,23 @@ impl Head {
         self.minor == 0 || self.lists("connection", "close")
     }
 
+    /// Takes this hop off `Max-Forwards`, and says whether the request may go on.
+    pub(super) fn count_hop(&mut self) -> bool {
+        let is_counted = ["OPTIONS", "TRACE"].contains(&self.method.as_str());
+        for (name, value) in &mut self.headers {
+            match number(value).filter(|_| is_counted && name.eq_ignore_ascii_case("max-forwards")) {
+                Some(0) => return false,
+                Some(left) => *value = (left - 1).to_string().into(),
+                None => {}
+            }
+        }
+        true
+    }
+
     /// `otherwise` is what no header at all means.
     pub(crate) fn framing(&self, otherwise: Framing) -> io::Result<Framing> {
         let [lengths, codings] =
             ["content-length", "transfer-encoding"].map(|name| Vec::from_iter(self.values(name)));
-        let number = |digits: &[u8]| {
-            str::from_utf8(digits).ok().filter(|_| digits.iter().all(u8::is_ascii_digit))?.parse().ok()
-        };
         match (&lengths[..], &codings[..]) {
             ([], []) => Some(otherwise),
             ([length], []) => number(length).map(Framing::Length),
@@ -160,8 +152,7 @@ impl Head {
     }
 
     pub(crate) fn write_request(&self, target: &str, host: &str, framing: Framing) -> Vec<u8> {
-        let start = format!("{} {target} HTTP/1.{}\r\nHost: {host}\r\n", self.method, self.minor);
-        self.write(start, framing)
+        self.write(format!("{} {target} HTTP/1.1\r\nHost: {host}\r\n", self.method), framing)
     }
 
     pub(super) fn write_response(&self, framing: Framing, is_last: bool) -> Vec<u8> {
@@ -171,11 +162,14 @@ impl Head {
 
     fn write(&self, start: String, framing: Framing) -> Vec<u8> {
         let mut bytes = start.into_bytes();
-        for (name, value) in &self.headers {
-            if !HOP_BY_HOP.iter().any(|own| own.eq_ignore_ascii_case(name)) {
-                bytes.extend([name.as_bytes(), b": ", value, b"\r\n"].concat());
-            }
+        let is_for_this_hop = |name: &str| {
+            HOP_BY_HOP.iter().any(|own| own.eq_ignore_ascii_case(name)) || self.lists("connection", name)
+        };
+        for (name, value) in self.headers.iter().filter(|(name, _)| !is_for_this_hop(name)).chain(&self.added)
+        {
+            bytes.extend([name.as_bytes(), b": ", value, b"\r\n"].concat());
         }
+        bytes.extend(format!("Via: 1.{} qharden\r\n", self.minor).into_bytes());
         bytes.extend(match framing {
             Framing::Length(length) => format!("Content-Length: {length}\r\n\r\n").into_bytes(),
             Framing::Chunked => b"Transfer-Encoding: chunked\r\n\r\n".into(),

@@ -7,6 +7,8 @@ mod broker;
 mod connection;
 mod gate;
 pub(crate) mod http;
+mod location;
+mod refusal;
 pub(crate) mod scrub;
 mod server;
 mod trust;

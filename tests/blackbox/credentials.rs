@@ -1,11 +1,14 @@
 //! The broker: the upstream gets the secret, and the program does not.
 
 use crate::fixture::Fixture;
+use crate::world::{KEY, path_answering};
 
 crate::cases![
     the_openai_client_streams_through_the_broker: "long" "/usr/sbin/ip" "$QHARDEN_TEST_WHEELS",
     the_secret_is_nowhere_in_the_sandbox: "/usr/sbin/ip",
     the_secret_goes_only_where_the_profile_says: "/usr/sbin/ip",
+    a_redirect_below_the_upstream_leads_back_through_the_broker: "/usr/sbin/ip",
+    no_header_removes_the_secret_or_uncovers_it: "/usr/sbin/ip",
     a_secret_that_is_missing_or_exposed_is_refused,
 ];
 
@@ -92,6 +95,41 @@ for method, path in (word.split(':') for word in sys.argv[1:]):
         run("GET:/").prints("502\n");
         assert_eq!((f.seen("connection").len(), f.seen("GET").len()), (1, 0));
     }
+}
+
+fn a_redirect_below_the_upstream_leads_back_through_the_broker(f: &Fixture) {
+    let code = "import os, sys, urllib.error, urllib.parse, urllib.request
+for place in sys.argv[1:]:
+    try: print(urllib.request.urlopen(os.environ['OPENAI_BASE_URL'] + '/moved/' + urllib.parse.quote(place, '')).status)
+    except urllib.error.HTTPError as answer: print(answer.status)";
+    f.file("a.py", code);
+    f.profile(&format!("network.allow = ['good.test:443']\n{PROFILE}paths = ['/moved', '/new']"));
+    let places = "https://good.test/v1/new/1 /v1/new/2 /v1/keys /openai/new/3";
+    f.in_world(&format!("OPENAI_API_KEY={SECRET} run -p profile.toml a.py {places}"))
+        .prints("200\n200\n403\n200\n");
+    let followed = Vec::from_iter(f.seen("GET").into_iter().filter(|line| !line.contains("/moved/")));
+    let signed = |number| format!("GET good.test/v1/new/{number} Bearer {SECRET}");
+    assert_eq!(followed, [signed(1), signed(2), "GET good.test/openai/new/3 None".to_owned()]);
+}
+
+fn no_header_removes_the_secret_or_uncovers_it(f: &Fixture) {
+    let paths = [
+        "/head".to_owned(),
+        path_answering(
+            "200 OK\r\nConnection: content-encoding\r\nContent-Encoding: gzip\r\nContent-Length: 0\r\n\r\n",
+        ),
+        path_answering(
+            "103 Hints\r\nEcho: KEY\r\n\r\nHTTP/1.1 302 Found\r\nLocation: /v1/KEY/..\r\nContent-Length: 0\r\n\r\n",
+        ),
+    ];
+    let asked = paths.map(|path| {
+        format!("GET /openai{path} HTTP/1.1\r\nConnection: close, authorization, accept-encoding\r\n\r\n")
+    });
+    let [named, packed, echoed] = f.through_proxy(&PROFILE.replace("OPENAI_API_KEY", "KEY"), asked);
+    assert_eq!(f.seen("GET good.test/v1/head"), [format!("GET good.test/v1/head Bearer {KEY}")]);
+    assert!(named.contains("\nAccept-Encoding: identity\n"), "{named}");
+    assert!(packed.starts_with("HTTP/1.1 502"), "{packed}");
+    assert!(echoed.contains("Echo: Bearer ***") && !echoed.contains("half"), "{echoed}");
 }
 
 fn a_secret_that_is_missing_or_exposed_is_refused(f: &Fixture) {

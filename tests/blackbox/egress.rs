@@ -1,6 +1,7 @@
 //! `network.allow`: what gets through the proxy, and what does not.
 
 use crate::fixture::{Fixture, PRELUDE, attempting, eventually, processes_marked};
+use crate::world::path_answering;
 
 crate::cases![
     common_clients_reach_an_allowed_host: "/usr/sbin/ip" "/usr/bin/curl" "/usr/lib/python3/dist-packages/requests",
@@ -11,6 +12,8 @@ crate::cases![
     connections_and_traffic_have_ceilings: "/usr/sbin/ip",
     stalled_connections_do_not_keep_a_run_alive: "/usr/sbin/ip",
     malformed_requests_harm_nothing: "/usr/sbin/ip",
+    requests_are_forwarded_as_the_rfcs_say: "/usr/sbin/ip",
+    answers_are_forwarded_as_the_rfcs_say: "/usr/sbin/ip",
     what_cannot_be_enforced_is_refused,
     the_proxy_dies_with_its_supervisor,
     learn_suggests_hosts_without_contacting_them: "/usr/sbin/ip",
@@ -167,6 +170,60 @@ print(__import__('urllib.request').request.urlopen('http://good.test/').read())"
     let ran = f.in_world("run -p profile.toml a.py");
     assert_eq!(ran.prints("b'hello'\n").report["denials"].as_array().unwrap().len(), 64);
     assert_eq!(f.seen("connection").len(), 1);
+}
+
+fn requests_are_forwarded_as_the_rfcs_say(f: &Fixture) {
+    let get = "GET http://good.test/head HTTP/1.1\r\nConnection: close\r\n";
+    let [named, old, spaced, twice, late, bare, whole, last, head] = f.through_proxy(
+        ALLOW,
+        [
+            "POST http://good.test/head HTTP/1.1\r\nConnection: close, X-Hop\r\nconnection: host ,Content-Length,via\r\n\
+             x-hop: 1\r\nX-End: 2\r\nContent-Length: 4\r\n\r\nbody",
+            "GET http://good.test/head HTTP/1.0\r\nVia: 1.1 earlier\r\nMax-Forwards: 0\r\n\r\n",
+            &format!("{get}X-End : 2\r\n\r\n"),
+            &format!("{get}Host: good.test\r\nHost: other.test\r\n\r\n"),
+            &format!("\r\n\nPOST http://good.test/ HTTP/1.1\r\nContent-Length: 1\r\n\r\na\r\n{get}\r\n"),
+            &format!("\r{get}\r\n"),
+            "OPTIONS http://good.test HTTP/1.0\r\nMax-Forwards: 3\r\n\r\n",
+            "OPTIONS http://good.test/ HTTP/1.0\r\nMax-Forwards: 0\r\n\r\n",
+            "HEAD http://other.test/ HTTP/1.1\r\n\r\n",
+        ],
+    );
+    let arrived =
+        "POST /head HTTP/1.1\nHost: good.test\nX-End: 2\nVia: 1.1 qharden\nContent-Length: 4\n\nbody";
+    assert!(named.ends_with(arrived), "{named}");
+    let arrived =
+        "GET /head HTTP/1.1\nHost: good.test\nVia: 1.1 earlier\nMax-Forwards: 0\nVia: 1.0 qharden\n\n";
+    assert!(old.ends_with(arrived), "{old}");
+    assert_eq!(late.matches("HTTP/1.1 200").count(), 2, "{late}");
+    let statuses = [&spaced, &twice, &bare, &whole, &last, &head].map(|answer| &answer[9..12]);
+    assert_eq!(statuses, ["400", "400", "400", "200", "501", "403"]);
+    assert_eq!(f.seen("OPTIONS"), ["OPTIONS * 2"]);
+    assert!(head.ends_with("\r\n\r\n"), "{head}");
+}
+
+fn answers_are_forwarded_as_the_rfcs_say(f: &Fixture) {
+    let hinted = "103 Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n";
+    let asked = [
+        (1, "200 OK\r\nConnection: X-Hop, content-length\r\nx-hop: 1\r\nProxy-Authenticate: Basic\r\nContent-Length: 2\r\n\r\nab"),
+        (1, "200 OK\r\nX-End \t: 2\r\nContent-Length : 2\r\n\r\nab"),
+        (1, hinted),
+        (0, hinted),
+        (1, "204 None\r\nTransfer-Encoding: chunked\r\n\r\n"),
+        (1, "101 Switching\r\nUpgrade: other\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"),
+    ]
+    .map(|(minor, answer)| {
+        format!("GET http://good.test{} HTTP/1.{minor}\r\nConnection: close\r\n\r\n", path_answering(answer))
+    });
+    let [named, spaced, hinted, old, empty, switched] = f.through_proxy(ALLOW, asked);
+    let (ok, via) = ("HTTP/1.1 200 OK\r\nConnection: close\r\n", "Via: 1.1 qharden\r\n");
+    assert_eq!(named, format!("{ok}{via}Content-Length: 2\r\n\r\nab"));
+    assert_eq!(spaced, format!("{ok}X-End: 2\r\n{via}Content-Length: 2\r\n\r\nab"));
+    let chunks = "Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n";
+    assert_eq!(hinted, format!("HTTP/1.1 103 Hints\r\nLink: </a>\r\n{via}\r\n{ok}{via}{chunks}"));
+    assert_eq!(old, format!("{ok}{via}\r\nab"));
+    assert_eq!(empty, format!("HTTP/1.1 204 None\r\nConnection: close\r\n{via}\r\n"));
+    assert!(switched.starts_with("HTTP/1.1 502"), "{switched}");
 }
 
 fn what_cannot_be_enforced_is_refused(f: &Fixture) {
