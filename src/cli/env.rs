@@ -74,14 +74,15 @@ fn create(args: &Create) -> Result<u8> {
         replaces: args.force,
         adjust: &|policy| args.overrides.apply(policy),
         interrupt: interrupt.descriptor(),
-        on_step: &|doing| say(doing),
+        tell: &|line| say(line),
     });
     interrupt.honour();
     let (verb, Environment { name, packages, .. }) = match created? {
         Created::Built(found) => ("built", found),
         Created::Unchanged(found) => ("nothing has changed for", found),
         Created::Failed(outcome) => {
-            print_to_stderr(&printable(&String::from_utf8_lossy(&[outcome.stdout, outcome.stderr].concat())));
+            let said = [outcome.stdout, outcome.stderr].concat();
+            print_to_stderr(&printable(&packages::without_passwords(&String::from_utf8_lossy(&said))));
             let refused = outcome
                 .report
                 .denials

@@ -28,7 +28,7 @@ pub(crate) struct Environment {
     /// The interpreter that built it.
     pub(crate) base: PathBuf,
     pub(crate) source: PathBuf,
-    /// Of the interpreter's path and the files that name the packages.
+    /// Of the interpreter's path, the files that name the packages, and the settings that choose among them.
     pub(crate) sha256: String,
     pub(crate) packages: Vec<String>,
 }

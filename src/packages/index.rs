@@ -94,18 +94,12 @@ pub(super) fn without_password(url: &str) -> String {
     )
 }
 
-/// Replaces each `${NAME}` that the caller has a value for, as pip and npm do.
-pub(super) fn expanded(text: &str) -> String {
-    let mut pieces = text.split("${");
-    let start = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(start, |all, piece| {
-        let filled = piece.split_once('}').and_then(|(name, rest)| Some(std::env::var(name).ok()? + rest));
-        all + &filled.unwrap_or_else(|| format!("${{{piece}"))
-    })
-}
-
-pub(super) fn in_home(name: &str) -> Option<PathBuf> {
-    Some(Path::new(&std::env::var_os("HOME")?).join(name))
+/// A text in which no URL has a login or a query.
+pub(crate) fn without_passwords(text: &str) -> String {
+    String::from_iter(text.split_inclusive([' ', '\n']).map(|word| {
+        let url = word.trim_end();
+        without_password(url) + &word[url.len()..]
+    }))
 }
 
 #[cfg(test)]

@@ -1,8 +1,13 @@
 //! `env create`: builds a set of approved packages. Every step of a build runs in a sandbox.
 
+mod client;
 mod index;
 mod node;
 mod python;
+mod requirements;
+mod settings;
+
+pub(crate) use index::without_passwords;
 
 use crate::child::scratch::remove_tree;
 use crate::error::{Context, Error, Result, describe};
@@ -43,7 +48,8 @@ pub(crate) struct Request<'a> {
     /// Applies the caller's options.
     pub(crate) adjust: &'a dyn Fn(&mut Policy) -> Result<()>,
     pub(crate) interrupt: BorrowedFd<'a>,
-    pub(crate) on_step: &'a dyn Fn(&str),
+    /// Hears of each step, and of each setting that is ignored.
+    pub(crate) tell: &'a dyn Fn(&str),
 }
 
 pub(crate) enum Created {
@@ -68,6 +74,27 @@ struct Recipe {
     files: Vec<(&'static str, String)>,
     /// The last one runs no package's code, and prints the packages.
     steps: Vec<Step>,
+    /// What the user has set that the build does without.
+    notices: Vec<String>,
+}
+
+impl Recipe {
+    /// pip and npm would go through these, and qharden's proxy cannot go through another.
+    fn unused_proxies(&self) -> Vec<String> {
+        let mut indexes = self.steps.iter().filter_map(|step| step.index.as_ref());
+        let connects = indexes.any(|index| !index.hosts.is_empty() || !index.downloads.is_empty());
+        let set = std::env::vars_os().filter(|(key, value)| {
+            connects
+                && !value.is_empty()
+                && ["all_proxy", "http_proxy", "https_proxy"]
+                    .iter()
+                    .any(|name| key.eq_ignore_ascii_case(name))
+        });
+        set.map(|(key, _)| {
+            format!("the variable {} is ignored: a build connects to its index directly", quoted(key))
+        })
+        .collect()
+    }
 }
 
 pub(crate) fn create(request: &Request) -> Result<Created> {
@@ -87,13 +114,14 @@ pub(crate) fn create(request: &Request) -> Result<Created> {
     let folder = home.path.join(format!("{:08x}", crate::sys::random().cannot("get random bytes")? as u32));
     let (name, sha256, packages) = (request.name.to_owned(), String::new(), Vec::new());
     let mut built = Environment { schema: SCHEMA, name, kind, folder, base, source, sha256, packages };
-    let recipe = if is_node { node::recipe(&built) } else { python::recipe(&built) }?;
+    let recipe = if is_node { node::recipe } else { python::recipe }(&built, request.interrupt)?;
+    recipe.notices.iter().chain(&recipe.unused_proxies()).for_each(|notice| (request.tell)(notice));
     built.sha256 = crate::policy::hex_digest(format!("{:?} {:?}", built.base, recipe.sources));
     if home.path.join(MANIFEST).exists() && !request.replaces {
         return match Environment::load(request.name)? {
             found if found.sha256 == built.sha256 => Ok(Created::Unchanged(found)),
             _ => Err(Error::input(format!(
-                "the environment {} holds other packages; replace it with --force",
+                "the environment {} was built from other packages or settings; replace it with --force",
                 quoted(request.name)
             ))),
         };
@@ -105,7 +133,7 @@ pub(crate) fn create(request: &Request) -> Result<Created> {
     }
     policy.grant(&built.folder, Access::Write)?.grant(&built.folder, Access::Execute)?;
     for Step { doing, job, index } in &recipe.steps {
-        (request.on_step)(doing);
+        (request.tell)(doing);
         let mut policy = policy.clone();
         index.iter().try_for_each(|index| index.open_to(&mut policy))?;
         let outcome = Sandbox::new(&policy)?.run_until(job, Some(request.interrupt))?;

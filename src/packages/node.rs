@@ -1,27 +1,30 @@
 //! node_modules from a package.json, with the registries that npm itself would use.
 
-use super::index::{Index, expanded, in_home, without_password};
-use super::{Recipe, Step, read};
+use super::index::{Index, without_password};
+use super::settings::{NPM, Setting};
+use super::{Recipe, Step, client, read};
 use crate::error::{Error, Result};
 use crate::host::environments::Environment;
 use crate::job::Job;
 use crate::text::quoted;
 use serde_json::Value;
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::os::fd::BorrowedFd;
+use std::path::Path;
 
-const LOCK: &str = "package-lock.json";
+const MANIFEST: &str = "package.json";
+/// npm takes the first that it finds.
+const LOCKS: [&str; 2] = ["npm-shrinkwrap.json", "package-lock.json"];
 
-pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
-    let (manifest, lock) = (read(&built.source)?, built.source.with_file_name(LOCK));
+pub(super) fn recipe(built: &Environment, interrupt: BorrowedFd) -> Result<Recipe> {
+    let manifest = read(&built.source)?;
     let wrong = |cause| Error::input(format!("{} is not JSON: {cause}", quoted(&built.source)));
     let package: Value = serde_json::from_str(&manifest).map_err(wrong)?;
-    let mut files = vec![("package.json", manifest)];
-    files.extend(lock.is_file().then(|| read(&lock)).transpose()?.map(|text| (LOCK, text)));
+    let mut files = vec![(MANIFEST, manifest)];
+    if let Some(lock) = LOCKS.into_iter().find(|lock| built.source.with_file_name(lock).is_file()) {
+        files.push((lock, read(&built.source.with_file_name(lock))?));
+    }
 
-    let (settings, mut index) = (settings(built)?, Index::default());
-    let places = settings.iter().filter(|(key, _)| key.ends_with("registry") || key.ends_with("file"));
-    places.for_each(|(_, value)| index.add(value));
+    let (mut index, mut notices) = (Index::default(), Vec::new());
     let named =
         ["dependencies", "devDependencies", "optionalDependencies"].map(|key| package[key].as_object());
     let wanted_keys =
@@ -41,8 +44,9 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
     // These files stay in the environment, where install scripts and programs read them.
     for (name, text) in &files {
         let texts = Vec::from_iter(text.split('"'));
-        let is_fetched =
-            |key: &str| *name != LOCK && wanted_keys.contains(&key) || key == "resolved" || key == "tarball";
+        let is_fetched = |key: &str| {
+            *name == MANIFEST && wanted_keys.contains(&key) || key == "resolved" || key == "tarball"
+        };
         if let Some([key, ..]) = texts.windows(3).find(|pair| is_fetched(pair[0]) && has_password(pair[2])) {
             return Err(Error::input(format!(
                 "in {name}, the URL of {} has a login or a query, which programs could read; put the password in .npmrc",
@@ -50,12 +54,33 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
             )));
         }
     }
+    let answer = client::ask_npm(built, interrupt)?;
+    let workspace = answer.root.filter(|root| Some(root.as_path()) != built.source.parent());
+    if let Some(lock) =
+        workspace.and_then(|root| LOCKS.map(|lock| root.join(lock)).into_iter().find(|lock| lock.is_file()))
+    {
+        return Err(Error::input(format!(
+            "{} is part of a workspace, whose {} a build cannot follow; copy it to a folder with a lock file of its own",
+            quoted(&built.source),
+            quoted(lock)
+        )));
+    }
+    if !package["workspaces"].is_null() {
+        notices.push(format!("the `workspaces` of {} are not installed", quoted(&built.source)));
+    }
+    let settings = NPM.sort(answer.settings, &mut notices)?;
+    let places =
+        settings.iter().filter(|Setting { name, .. }| name.ends_with("registry") || name.ends_with("file"));
+    places.for_each(|setting| index.add(&setting.text()));
+    if !settings.iter().any(|setting| setting.name == "registry") {
+        index.add("https://registry.npmjs.org/");
+    }
     index.inherit(&["NODE_EXTRA_CA_CERTS"]);
 
     let npm = |words: &str| {
         Job::command("npm")
             .args(words.split(' '))
-            .args(["--no-update-notifier", "--prefix"])
+            .args(["--no-update-notifier", "--userconfig=.npmrc", "--prefix"])
             .args([&built.folder])
     };
     // The `prepare` script of a git or a local dependency would run even so.
@@ -63,13 +88,13 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
         "{} --ignore-scripts --git=false --script-shell=/bin/true --install-links --no-audit --no-fund",
         if files.len() > 1 { "ci" } else { "install" }
     ));
-    let download = download
-        .file(".npmrc", String::from_iter(settings.iter().map(|(key, value)| format!("{key}={value}\n"))));
+    let download = download.file(".npmrc", config(settings.iter().filter(|each| NPM.is_for_download(each))));
     // node-gyp would otherwise download the headers.
     let prefix =
         built.base.parent().and_then(Path::parent).filter(|prefix| prefix.join("include/node").is_dir());
-    let rebuild =
-        npm("rebuild --install-links").args(prefix.map(|prefix| format!("--nodedir={}", prefix.display())));
+    let rebuild = npm("rebuild --install-links")
+        .args(prefix.map(|prefix| format!("--nodedir={}", prefix.display())))
+        .file(".npmrc", config(settings.iter().filter(|each| NPM.scripts.has(each))));
     let close = Job::command(&built.base).args(["finish.cjs", &built.name]).args([&built.folder]);
     let steps = vec![
         Step { doing: "downloading", job: download, index: Some(index) },
@@ -80,49 +105,19 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
             index: None,
         },
     ];
-    Ok(Recipe { sources: files.iter().map(|(_, text)| text.clone()).collect(), files, steps })
+    let sources = files.iter().map(|(_, text)| text.clone()).chain(NPM.deciding(&settings)).collect();
+    Ok(Recipe { sources, files, steps, notices })
 }
 
 fn has_password(url: &str) -> bool {
     without_password(url) != url && !url.contains("ssh://")
 }
 
-/// Those of npm's settings that say where packages come from. A later place overrides an earlier one.
-fn settings(Environment { source, base, .. }: &Environment) -> Result<BTreeMap<String, String>> {
-    let variables = std::env::vars_os().filter_map(|(key, value)| {
-        Some((
-            key.to_str()?.to_lowercase().strip_prefix("npm_config_")?.replace('_', "-"),
-            value.into_string().ok()?,
-        ))
+/// The settings as an .npmrc, where quoted text is JSON.
+fn config<'a>(settings: impl Iterator<Item = &'a Setting>) -> String {
+    let lines = settings.flat_map(|Setting { name, value, .. }| match value {
+        Value::Array(items) => Vec::from_iter(items.iter().map(|item| (format!("{name}[]"), item))),
+        _ => vec![(name.clone(), value)],
     });
-    let variables = BTreeMap::from_iter(variables);
-    let mut all = BTreeMap::from([("registry".to_owned(), "https://registry.npmjs.org/".to_owned())]);
-    let users = variables.get("userconfig").map(PathBuf::from).or(in_home(".npmrc"));
-    for file in [
-        Some("/etc/npmrc".into()),
-        base.ancestors().nth(2).map(|prefix| prefix.join("etc/npmrc")),
-        users,
-        Some(source.with_file_name(".npmrc")),
-    ]
-    .iter()
-    .flatten()
-    .filter(|file| file.is_file())
-    {
-        let text = expanded(&read(file)?);
-        let pairs = text
-            .lines()
-            .filter(|line| !line.trim_start().starts_with(['#', ';']))
-            .filter_map(|line| line.split_once('='));
-        all.extend(
-            pairs.map(|(key, value)| (key.trim().to_owned(), value.trim().trim_matches('"').to_owned())),
-        );
-    }
-    all.extend(variables);
-    let is_wanted = |key: &str| {
-        key.starts_with("//")
-            || key.ends_with(":registry")
-            || ["registry", "cafile", "strict-ssl", "legacy-peer-deps", "omit"].contains(&key)
-    };
-    all.retain(|key, _| is_wanted(key));
-    Ok(all)
+    String::from_iter(lines.map(|(name, value)| format!("{}={value}\n", Value::from(name))))
 }

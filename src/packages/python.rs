@@ -1,48 +1,64 @@
 //! A venv from a requirements file, with the index that pip itself would use.
 
-use super::index::{Index, expanded, in_home, without_password};
-use super::{Recipe, Step, read};
+use super::index::Index;
+use super::settings::{PIP, Setting};
+use super::{Recipe, Step, client, read, requirements};
 use crate::error::{Error, Result};
 use crate::host::environments::Environment;
 use crate::job::Job;
-use crate::text::quoted;
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
-const SETTINGS: &str = "index-url extra-index-url no-index find-links trusted-host cert client-cert timeout default-timeout retries pre only-binary prefer-binary";
-const MOST_FILES: usize = 64;
+/// Below the scratch folder, which is also the home, so that a pip started in another folder finds it too.
+const CONFIG: &str = ".pip/pip.conf";
 
-pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
-    let mut index = Index::default();
-    let settings = settings()?;
-    for (key, value) in &settings {
-        value.split_whitespace().for_each(|word| index.add(word));
-        index.variables.insert(format!("PIP_{}", key.to_uppercase().replace('-', "_")), value.clone());
+pub(super) fn recipe(built: &Environment, interrupt: BorrowedFd) -> Result<Recipe> {
+    let (mut index, mut notices) = (Index::default(), Vec::new());
+    let mut sources = requirements::texts(&built.source, &mut index)?;
+    let mut settings = client::ask_pip(built, interrupt)?.settings;
+    settings.retain(|setting| setting.name != "keyring-provider" || setting.value != "disabled");
+    let settings = PIP.sort(settings, &mut notices)?;
+    let is_set = |name: &str| settings.iter().any(|setting| setting.name == name);
+    for setting in &settings {
+        let lists_files = ["build-constraint", "constraint", "requirement"].contains(&setting.name.as_str());
+        for word in &setting.words {
+            let path = Path::new(word.strip_prefix("file://").unwrap_or(word));
+            match lists_files && path.is_absolute() {
+                true => sources.extend(requirements::texts(path, &mut index)?),
+                false => index.add(word),
+            }
+        }
+        if setting.words.is_empty() {
+            index.add(&setting.text());
+        }
     }
-    index.inherit(&["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"]);
-    let sources = requirements(&built.source, &mut index)?;
-    let mut options = sources.iter().flat_map(|text| text.lines()).filter_map(option);
-    let is_off = settings
-        .get("no-index")
-        .is_some_and(|value| !["0", "false", "no", "off"].contains(&&*value.to_lowercase()));
-    if !is_off
-        && !settings.contains_key("index-url")
+    index.inherit(&["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]);
+    index.variables.insert("PIP_CONFIG_FILE".to_owned(), CONFIG.to_owned());
+    let mut options = sources.iter().flat_map(|text| text.lines()).filter_map(requirements::option);
+    if !is_set("no-index")
+        && !is_set("index-url")
         && !options.any(|(name, _)| ["-i", "--index-url", "--no-index"].contains(&name))
     {
         index.add("https://pypi.org");
     }
+    sources.extend(PIP.deciding(&settings));
     if index.hosts.iter().any(|host| host.to_string() == "pypi.org:443") {
         index.add("https://files.pythonhosted.org");
     }
     let netrc =
-        std::env::var_os("NETRC").map(PathBuf::from).or(in_home(".netrc")).filter(|path| path.is_file());
-    let logins = netrc.as_deref().map(read).transpose()?.unwrap_or_default();
+        std::env::var_os("NETRC").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".netrc")));
+    let logins = netrc.as_deref().filter(|path| path.is_file()).map(read).transpose()?.unwrap_or_default();
     let has_login = index
         .hosts
         .union(&index.downloads)
-        .any(|host| logins.split_whitespace().any(|word| word == host.host.to_string()));
-    index.has_password |= has_login || settings.contains_key("client-cert");
+        .any(|host| logins.split_whitespace().any(|word| word == "default" || word == host.host.to_string()));
+    index.has_password |= has_login || is_set("client-cert");
+    if index.has_password && settings.iter().any(|each| each.name == "no-binary" && each.value != ":none:") {
+        return Err(Error::input(
+            "pip's setting `no-binary` asks for builds from source, which could read the index's password; unset it",
+        ));
+    }
 
     let (folder, source, wheels) =
         (built.folder.as_os_str(), built.source.as_os_str(), built.folder.join("wheels"));
@@ -53,6 +69,7 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
             "-I -m pip --disable-pip-version-check --no-input --no-cache-dir",
         )
         .args(words.split(' '))
+        .file(CONFIG, config(&settings))
     };
     let step = |doing, job, index| Step { doing, job, index };
     let mut steps = vec![step("creating a venv", python(&built.base, "-I -m venv").args([folder]), None)];
@@ -67,7 +84,7 @@ pub(super) fn recipe(built: &Environment) -> Result<Recipe> {
         steps.push(step("installing", pip("install -r").args([source]), Some(index)));
     }
     steps.push(step("closing the environment", finisher(built, "close"), None));
-    Ok(Recipe { sources, files: Vec::new(), steps })
+    Ok(Recipe { sources, files: Vec::new(), steps, notices })
 }
 
 fn finisher(built: &Environment, errand: &str) -> Job {
@@ -76,120 +93,7 @@ fn finisher(built: &Environment, errand: &str) -> Job {
     job.file("finish.py", include_str!("finish.py")).file("inside.py", include_str!("inside.py"))
 }
 
-/// Those of pip's settings that say where packages come from. A later place overrides an earlier one.
-fn settings() -> Result<BTreeMap<String, String>> {
-    let named = std::env::var_os("PIP_CONFIG_FILE").map(PathBuf::from);
-    let config = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or(in_home(".config"));
-    let files = [
-        Some("/etc/xdg/pip/pip.conf".into()),
-        Some("/etc/pip.conf".into()),
-        in_home(".pip/pip.conf"),
-        config.map(|folder| folder.join("pip/pip.conf")),
-        named.clone(),
-    ];
-    let mut all = Vec::new();
-    for file in files
-        .iter()
-        .flatten()
-        .filter(|file| file.is_file() && named.as_deref() != Some(Path::new("/dev/null")))
-    {
-        all.extend(configured(&read(file)?));
-    }
-    let variables = std::env::vars_os().filter_map(|(key, value)| {
-        Some((key.to_str()?.strip_prefix("PIP_")?.to_owned(), value.into_string().ok()?))
-    });
-    let spelled =
-        all.into_iter().chain(variables).map(|(key, value)| (key.to_lowercase().replace('_', "-"), value));
-    Ok(spelled
-        .filter(|(key, value)| !value.is_empty() && SETTINGS.split(' ').any(|known| known == key))
-        .collect())
-}
-
-fn configured(text: &str) -> Vec<(String, String)> {
-    let (mut entries, mut section) = (Vec::<(&str, String, String)>::new(), "");
-    for line in text.lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
-        match (entries.last_mut().filter(|(of, ..)| *of == section), line.split_once(['=', ':'])) {
-            _ if line.starts_with('[') => section = line.trim(),
-            (Some((.., value)), _) if line.starts_with([' ', '\t']) => *value += &format!(" {}", line.trim()),
-            (_, Some((key, value))) => entries.push((section, key.trim().to_owned(), value.to_owned())),
-            _ => {}
-        }
-    }
-    entries.retain(|(section, ..)| ["[global]", "[install]"].contains(section));
-    entries.sort_by_key(|(section, ..)| *section);
-    entries.into_iter().map(|(_, key, value)| (key, value.trim().to_owned())).collect()
-}
-
-/// The option that a line of a requirements file starts with, and its value.
-fn option(line: &str) -> Option<(&str, &str)> {
-    let line = Some(line.trim()).filter(|line| line.starts_with('-'))?;
-    let (name, value) = if line.starts_with("--") {
-        line.split_once([' ', '\t', '=']).unwrap_or((line, ""))
-    } else {
-        line.split_at_checked(2)?
-    };
-    Some((name, value.trim().trim_matches(['"', '\''])))
-}
-
-/// The text of a requirements file and of those that it includes, without comments and passwords.
-fn requirements(first: &Path, index: &mut Index) -> Result<Vec<String>> {
-    let (mut files, mut texts) = (vec![first.to_owned()], Vec::new());
-    while let Some(file) = files.get(texts.len()).cloned() {
-        let whole = read(&file)?;
-        let lines = whole.lines().filter_map(|line| line.split(" #").next()).map(str::trim);
-        let text = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#'))).join("\n");
-        for name in text.split("${").skip(1).filter_map(|rest| rest.split('}').next()) {
-            index.variables.extend(std::env::var(name).map(|value| (name.to_owned(), value)));
-            index.has_password = true;
-        }
-        for line in expanded(&text).lines() {
-            for url in line.split([' ', '\t', '"', '\'']).filter(|word| word.contains("://")) {
-                let start =
-                    url.find("://").and_then(|end| url[..end].rfind(['=', '@'])).map_or(0, |at| at + 1);
-                match option(line).is_some_and(|(name, _)| !["-e", "--editable"].contains(&name)) {
-                    true => index.add(&url[start..]),
-                    false => index.add_download(&url[start..]),
-                }
-            }
-            match option(line).map(|(name, value)| (name, file.with_file_name(value), value.contains("://")))
-            {
-                Some(("-r" | "--requirement" | "-c" | "--constraint", path, false))
-                    if !files.contains(&path) =>
-                {
-                    files.push(path)
-                }
-                Some(("-f" | "--find-links", path, false)) => index.add(&path.to_string_lossy()),
-                _ => {}
-            }
-        }
-        if files.len() > MOST_FILES {
-            return Err(Error::input(format!(
-                "{} includes more than {MOST_FILES} files, or itself",
-                quoted(first)
-            )));
-        }
-        texts.push(
-            Vec::from_iter(expanded(&text).split_inclusive([' ', '\n']).map(|word| {
-                let url = word.trim_end();
-                without_password(url) + &word[url.len()..]
-            }))
-            .concat(),
-        );
-    }
-    index.paths.extend(files);
-    Ok(texts)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_config_is_read_as_pip_reads_it() {
-        let text = "[install]\r\nindex-url = https://b.test\r\n[list]\r\ncert = no\r\n[global]\r\n; note\r\nindex-url: https://a.test\r\nfind-links =\r\n  /a\r\n  http://c.test\r\n";
-        let pairs = [
-            ("index-url", "https://a.test"),
-            ("find-links", "/a http://c.test"),
-            ("index-url", "https://b.test"),
-        ];
-        assert_eq!(super::configured(text), pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
-    }
+fn config(settings: &[Setting]) -> String {
+    let line = |setting: &Setting| format!("{} = {}\n", setting.name, setting.text().replace('\n', "\n "));
+    "[global]\n".to_owned() + &String::from_iter(settings.iter().map(line))
 }

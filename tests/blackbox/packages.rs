@@ -1,11 +1,20 @@
 //! Approved packages, and an image as the root.
 
+mod settings;
+
 use crate::fixture::{Fixture, attempting};
+use settings::*;
 
 crate::cases![
     numpy_and_pandas_come_from_a_private_index_and_cannot_be_changed: "/usr/sbin/ip" "$QHARDEN_TEST_WHEELS",
     a_python_install_script_is_confined: "/usr/sbin/ip" "/usr/lib/python3.11/ensurepip",
     node_modules_are_built_with_their_scripts_confined: "/usr/sbin/ip" "/usr/bin/npm",
+    pips_settings_hold_in_a_build: "long" "/usr/sbin/ip" "/usr/lib/python3.11/ensurepip",
+    a_build_asks_the_index_that_pip_would: "long" "/usr/sbin/ip" "/usr/lib/python3.11/ensurepip",
+    npms_settings_hold_in_a_build: "long" "/usr/sbin/ip" "/usr/bin/npm",
+    a_token_in_a_variable_reaches_the_registry_and_nothing_else: "/usr/sbin/ip" "/usr/bin/npm",
+    a_setting_that_cannot_be_passed_on_is_named: "/usr/sbin/ip" "/usr/lib/python3.11/ensurepip" "/usr/bin/npm",
+    asking_for_settings_runs_nothing_of_the_projects: "/usr/sbin/ip" "/usr/lib/python3.11/ensurepip" "/usr/bin/npm",
     mistakes_with_environments_are_named,
     a_script_runs_in_a_debootstrap_root: "$QHARDEN_TEST_IMAGE",
     an_images_links_never_lead_to_the_host: "$QHARDEN_TEST_IMAGE",
@@ -24,7 +33,7 @@ fn numpy_and_pandas_come_from_a_private_index_and_cannot_be_changed(f: &Fixture)
     f.file("requirements.txt", "\u{feff}numpy\r\n\r\n-r more.txt # tables\r\n");
     f.file("more.txt", "Pandas");
     f.in_world("qharden env create data").prints("").says(&["built `data`"]);
-    f.shell("qharden env create data").prints("").says(&["nothing has changed"]);
+    f.in_world("qharden env create data").prints("").says(&["nothing has changed"]);
     assert!(f.shell("qharden env list --json").stdout.contains("\"pandas=="));
     assert_eq!(f.shell("grep -rl index-password .local").stdout, "");
 
@@ -50,7 +59,7 @@ fn numpy_and_pandas_come_from_a_private_index_and_cannot_be_changed(f: &Fixture)
     }
     f.python(&[&data[..], &["--posture", "confined"]].concat(), sum).prints("3.0\n");
     f.file("more.txt", "");
-    assert_eq!(f.shell("qharden env create data").says(&["--force"]).code, Some(2));
+    assert_eq!(f.in_world("qharden env create data").says(&["--force"]).code, Some(2));
     f.shell("qharden env remove data && qharden env list && ls .local/share/qharden/envs").prints("");
 }
 

@@ -21,6 +21,8 @@ GOOD, FORBIDDEN, INNER = "192.175.48.1", "192.175.48.2", "127.0.0.9"
 EXAMPLE = "192.0.2.1"
 NAMES = {"good.test": GOOD, "a.wild.test": GOOD, "misnamed.test": GOOD, "other.test": FORBIDDEN}
 NAMES |= {"inner.wild.test": INNER, "index.test": "127.0.0.8", "example.wild.test": EXAMPLE}
+# Hidden, so that pip and npm have only the settings that a test gives them.
+HOSTS_SETTINGS = "/etc/pip.conf /etc/xdg/pip/pip.conf /usr/pip.conf /etc/npmrc /usr/etc/npmrc"
 seen = []
 
 
@@ -135,6 +137,7 @@ shell(f"""set -e; PATH=$PATH:/usr/sbin
 ip link set lo up; ip address add {GOOD} dev lo; ip address add {FORBIDDEN} dev lo
 ip address add {EXAMPLE} dev lo
 echo nameserver 127.0.0.53 > resolv.conf; mount --bind resolv.conf /etc/resolv.conf
+for file in {HOSTS_SETTINGS}; do if [ -f $file ]; then mount --bind /dev/null $file; fi; done
 {new} -keyout ca.key -out ca.pem -subj /CN=authority -addext keyUsage=keyCertSign
 {new} -keyout site.key -out site.pem -subj /CN=site -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:false \
     -addext subjectAltName=DNS:good.test,DNS:other.test,DNS:index.test,DNS:*.wild.test""")
