@@ -88,12 +88,11 @@ fn create(args: &Create) -> Result<u8> {
                 .denials
                 .iter()
                 .filter(|denial| denial.kind == "network" && denial.detail.is_some());
-            refused.for_each(|denial| {
-                say(format!(
-                    "the build was refused {}; pass it to --allow if you trust it",
-                    quoted(&denial.name)
-                ))
-            });
+            for denial in refused {
+                // For a name that leads to a closed address, what must be allowed is the address.
+                let entry = denial.fix.split('"').nth(1).unwrap_or(&denial.name);
+                say(format!("the build was refused {}; pass it to --allow if you trust it", quoted(entry)));
+            }
             outcome.report.message.iter().filter(|_| outcome.report.limit.is_some()).for_each(say);
             say(format!("{} was not built", quoted(&args.name)));
             return Ok(EXIT_NEGATIVE);

@@ -64,10 +64,12 @@ impl Index {
         }
         for host in self.hosts.iter().filter(|host| kind(host) != Some("link-local")) {
             policy.allow_host(&host.to_string())?;
-            // A private index has a private address. Link-local ones are where clouds keep their keys.
+            // A private index has a private address, and some mirrors borrow one meant for documentation.
+            // Link-local ones are where clouds keep their keys.
             let addresses = host.to_string().to_socket_addrs().into_iter().flatten();
-            let private =
-                addresses.filter(|address| matches!(special(address.ip()), Some("private" | "loopback")));
+            let private = addresses.filter(|address| {
+                matches!(special(address.ip()), Some("private" | "loopback" | "documentation"))
+            });
             policy.egress.allow.extend(private.map(Endpoint::from));
         }
         self.paths.iter().try_for_each(|path| policy.grant(path, Access::Read).map(drop))?;

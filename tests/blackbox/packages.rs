@@ -15,6 +15,7 @@ crate::cases![
     a_token_in_a_variable_reaches_the_registry_and_nothing_else: "/usr/sbin/ip" "/usr/bin/npm",
     a_setting_that_cannot_be_passed_on_is_named: "/usr/sbin/ip" "/usr/lib/python3.11/ensurepip" "/usr/bin/npm",
     asking_for_settings_runs_nothing_of_the_projects: "/usr/sbin/ip" "/usr/lib/python3.11/ensurepip" "/usr/bin/npm",
+    only_an_index_opens_its_own_closed_address: "/usr/sbin/ip" "/usr/bin/npm",
     mistakes_with_environments_are_named,
     a_script_runs_in_a_debootstrap_root: "$QHARDEN_TEST_IMAGE",
     an_images_links_never_lead_to_the_host: "$QHARDEN_TEST_IMAGE",

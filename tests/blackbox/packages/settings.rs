@@ -141,6 +141,23 @@ pub fn a_token_in_a_variable_reaches_the_registry_and_nothing_else(f: &Fixture) 
     assert_eq!(f.seen("GET")[0], "GET 127.0.0.8/private/lib Bearer MixedCase");
 }
 
+pub fn only_an_index_opens_its_own_closed_address(f: &Fixture) {
+    let registry = "http://example.wild.test/public";
+    serve_tarballs(f, registry);
+    f.in_world("qharden env create e app").prints("");
+
+    f.file(".npmrc", format!("registry={INDEX}"));
+    f.file(
+        "app/package.json",
+        json!({ "dependencies": { "lib": format!("{registry}/one.tgz") } }).to_string(),
+    );
+    assert_eq!(
+        f.in_world("qharden env create e app --force").says(&["`192.0.2.1:80`; pass it to --allow"]).code,
+        Some(1)
+    );
+    f.in_world("qharden env create e app --force --allow 192.0.2.1:80").prints("");
+}
+
 pub fn a_setting_that_cannot_be_passed_on_is_named(f: &Fixture) {
     f.file("py/requirements.txt", "--no-index");
     f.file("js/package.json", "{}");
