@@ -74,25 +74,25 @@ fn create(args: &Create) -> Result<u8> {
         replaces: args.force,
         adjust: &|policy| args.overrides.apply(policy),
         interrupt: interrupt.descriptor(),
-        on_step: &|doing| say(doing),
+        tell: &|line| say(line),
     });
     interrupt.honour();
     let (verb, Environment { name, packages, .. }) = match created? {
         Created::Built(found) => ("built", found),
         Created::Unchanged(found) => ("nothing has changed for", found),
         Created::Failed(outcome) => {
-            print_to_stderr(&printable(&String::from_utf8_lossy(&[outcome.stdout, outcome.stderr].concat())));
+            let said = [outcome.stdout, outcome.stderr].concat();
+            print_to_stderr(&printable(&packages::without_passwords(&String::from_utf8_lossy(&said))));
             let refused = outcome
                 .report
                 .denials
                 .iter()
                 .filter(|denial| denial.kind == "network" && denial.detail.is_some());
-            refused.for_each(|denial| {
-                say(format!(
-                    "the build was refused {}; pass it to --allow if you trust it",
-                    quoted(&denial.name)
-                ))
-            });
+            for denial in refused {
+                // For a name that leads to a closed address, what must be allowed is the address.
+                let entry = denial.fix.split('"').nth(1).unwrap_or(&denial.name);
+                say(format!("the build was refused {}; pass it to --allow if you trust it", quoted(entry)));
+            }
             outcome.report.message.iter().filter(|_| outcome.report.limit.is_some()).for_each(say);
             say(format!("{} was not built", quoted(&args.name)));
             return Ok(EXIT_NEGATIVE);

@@ -64,10 +64,12 @@ impl Index {
         }
         for host in self.hosts.iter().filter(|host| kind(host) != Some("link-local")) {
             policy.allow_host(&host.to_string())?;
-            // A private index has a private address. Link-local ones are where clouds keep their keys.
+            // A private index has a private address, and some mirrors borrow one meant for documentation.
+            // Link-local ones are where clouds keep their keys.
             let addresses = host.to_string().to_socket_addrs().into_iter().flatten();
-            let private =
-                addresses.filter(|address| matches!(special(address.ip()), Some("private" | "loopback")));
+            let private = addresses.filter(|address| {
+                matches!(special(address.ip()), Some("private" | "loopback" | "documentation"))
+            });
             policy.egress.allow.extend(private.map(Endpoint::from));
         }
         self.paths.iter().try_for_each(|path| policy.grant(path, Access::Read).map(drop))?;
@@ -94,18 +96,12 @@ pub(super) fn without_password(url: &str) -> String {
     )
 }
 
-/// Replaces each `${NAME}` that the caller has a value for, as pip and npm do.
-pub(super) fn expanded(text: &str) -> String {
-    let mut pieces = text.split("${");
-    let start = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(start, |all, piece| {
-        let filled = piece.split_once('}').and_then(|(name, rest)| Some(std::env::var(name).ok()? + rest));
-        all + &filled.unwrap_or_else(|| format!("${{{piece}"))
-    })
-}
-
-pub(super) fn in_home(name: &str) -> Option<PathBuf> {
-    Some(Path::new(&std::env::var_os("HOME")?).join(name))
+/// A text in which no URL has a login or a query.
+pub(crate) fn without_passwords(text: &str) -> String {
+    String::from_iter(text.split_inclusive([' ', '\n']).map(|word| {
+        let url = word.trim_end();
+        without_password(url) + &word[url.len()..]
+    }))
 }
 
 #[cfg(test)]
@@ -133,11 +129,11 @@ mod tests {
     #[test]
     fn a_package_cannot_open_a_private_address_nor_an_index_a_link_local_one() {
         let (mut index, mut policy) = (Index::default(), Policy::load("python").unwrap());
-        for url in ["http://10.0.0.1/a.whl", "http://169.254.169.254/", "http://192.0.2.1/a.whl"] {
+        for url in ["http://10.0.0.1/a.whl", "http://169.254.169.254/", "http://192.175.48.1/a.whl"] {
             index.add_download(url);
         }
         index.add("http://169.254.169.254/");
         index.open_to(&mut policy).unwrap();
-        assert_eq!(Vec::from_iter(policy.egress.allow.iter().map(Endpoint::to_string)), ["192.0.2.1:80"]);
+        assert_eq!(Vec::from_iter(policy.egress.allow.iter().map(Endpoint::to_string)), ["192.175.48.1:80"]);
     }
 }

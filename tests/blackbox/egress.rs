@@ -1,6 +1,7 @@
 //! `network.allow`: what gets through the proxy, and what does not.
 
 use crate::fixture::{Fixture, PRELUDE, attempting, eventually, processes_marked};
+use crate::world::path_answering;
 
 crate::cases![
     common_clients_reach_an_allowed_host: "/usr/sbin/ip" "/usr/bin/curl" "/usr/lib/python3/dist-packages/requests",
@@ -11,6 +12,8 @@ crate::cases![
     connections_and_traffic_have_ceilings: "/usr/sbin/ip",
     stalled_connections_do_not_keep_a_run_alive: "/usr/sbin/ip",
     malformed_requests_harm_nothing: "/usr/sbin/ip",
+    requests_are_forwarded_as_the_rfcs_say: "/usr/sbin/ip",
+    answers_are_forwarded_as_the_rfcs_say: "/usr/sbin/ip",
     what_cannot_be_enforced_is_refused,
     the_proxy_dies_with_its_supervisor,
     learn_suggests_hosts_without_contacting_them: "/usr/sbin/ip",
@@ -44,22 +47,22 @@ fn node_reaches_an_allowed_host(f: &Fixture) {
     let node = std::env::var("QHARDEN_TEST_NODE").unwrap();
     f.in_world(&format!("run --interpreter {node} --allow good.test:80 --allow good.test:443 a.mjs"))
         .prints(&"hello\nhello\nrefused\n".repeat(2));
-    assert_eq!(f.seen("connection 192.0.2.2"), [""; 0]);
+    assert_eq!(f.seen("connection 192.175.48.2"), [""; 0]);
 }
 
 fn nothing_else_is_reached(f: &Fixture) {
     f.profile(ALLOW);
-    let fetched = "http://other.test/ https://other.test/ http://good.test:81/ http://192.0.2.2/ http://good.test/to/http/other.test \
-        https://good.test/to/https/other.test http://inner.wild.test/ https://inner.wild.test/ http://3221225986/ http://0xc0.0.2.2/ \
-        http://192.0.514/ http://[::ffff:192.0.2.2]/ http://OTHER.test/";
+    let fetched = "http://other.test/ https://other.test/ http://good.test:81/ http://192.175.48.2/ http://good.test/to/http/other.test \
+        https://good.test/to/https/other.test http://inner.wild.test/ https://inner.wild.test/ http://3232706562/ http://0xc0.175.48.2/ \
+        http://192.175.12290/ http://[::ffff:192.175.48.2]/ http://OTHER.test/";
     let mut attempts = Vec::from_iter(
         fetched.split(' ').map(|url| format!("__import__('urllib.request').request.urlopen('{url}')")),
     );
     attempts.extend(
         [
-            "socket.create_connection(('192.0.2.2', 80))",
-            "socket.create_connection(('192.0.2.1', 80))",
-            "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('192.0.2.2', 53))",
+            "socket.create_connection(('192.175.48.2', 80))",
+            "socket.create_connection(('192.175.48.1', 80))",
+            "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('192.175.48.2', 53))",
             "socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)",
             "socket.gethostbyname('other.test')",
         ]
@@ -73,8 +76,9 @@ fn nothing_else_is_reached(f: &Fixture) {
         attempts.len(),
         "{inside:#?}"
     );
-    let is_allowed =
-        |line: &String| ["connection 192.0.2.1:80", "connection 192.0.2.1:443"].contains(&line.as_str());
+    let is_allowed = |line: &String| {
+        ["connection 192.175.48.1:80", "connection 192.175.48.1:443"].contains(&line.as_str())
+    };
     assert!(f.seen("connection").iter().all(is_allowed), "{:?}", f.seen(""));
     assert_eq!(f.seen("lookup other"), [""; 0]);
 
@@ -97,13 +101,16 @@ fn a_name_is_resolved_once(f: &Fixture) {
             .repeat(2),
     );
     f.in_world("run -p profile.toml a.py").prints("b'hello'\ndone\nrefused None\n");
-    assert_eq!(f.seen("connection"), ["connection 192.0.2.1:80"]);
+    assert_eq!(f.seen("connection"), ["connection 192.175.48.1:80"]);
 }
 
 fn a_refusal_names_the_line_that_would_allow_it(f: &Fixture) {
     f.file("a.py", "import sys, urllib.request\nurllib.request.urlopen(sys.argv[1])");
-    for (url, line) in [("https://other.test", "other.test:443"), ("http://inner.wild.test", "127.0.0.9:80")]
-    {
+    for (url, line) in [
+        ("https://other.test", "other.test:443"),
+        ("http://inner.wild.test", "127.0.0.9:80"),
+        ("http://example.wild.test", "192.0.2.1:80"),
+    ] {
         let (ran, fix) = (
             f.in_world(&format!("run --allow '*.wild.test:80' a.py {url}")),
             format!("add \"{line}\" to network.allow"),
@@ -163,6 +170,60 @@ print(__import__('urllib.request').request.urlopen('http://good.test/').read())"
     let ran = f.in_world("run -p profile.toml a.py");
     assert_eq!(ran.prints("b'hello'\n").report["denials"].as_array().unwrap().len(), 64);
     assert_eq!(f.seen("connection").len(), 1);
+}
+
+fn requests_are_forwarded_as_the_rfcs_say(f: &Fixture) {
+    let get = "GET http://good.test/head HTTP/1.1\r\nConnection: close\r\n";
+    let [named, old, spaced, twice, late, bare, whole, last, head] = f.through_proxy(
+        ALLOW,
+        [
+            "POST http://good.test/head HTTP/1.1\r\nConnection: close, X-Hop\r\nconnection: host ,Content-Length,via\r\n\
+             x-hop: 1\r\nX-End: 2\r\nContent-Length: 4\r\n\r\nbody",
+            "GET http://good.test/head HTTP/1.0\r\nVia: 1.1 earlier\r\nMax-Forwards: 0\r\n\r\n",
+            &format!("{get}X-End : 2\r\n\r\n"),
+            &format!("{get}Host: good.test\r\nHost: other.test\r\n\r\n"),
+            &format!("\r\n\nPOST http://good.test/ HTTP/1.1\r\nContent-Length: 1\r\n\r\na\r\n{get}\r\n"),
+            &format!("\r{get}\r\n"),
+            "OPTIONS http://good.test HTTP/1.0\r\nMax-Forwards: 3\r\n\r\n",
+            "OPTIONS http://good.test/ HTTP/1.0\r\nMax-Forwards: 0\r\n\r\n",
+            "HEAD http://other.test/ HTTP/1.1\r\n\r\n",
+        ],
+    );
+    let arrived =
+        "POST /head HTTP/1.1\nHost: good.test\nX-End: 2\nVia: 1.1 qharden\nContent-Length: 4\n\nbody";
+    assert!(named.ends_with(arrived), "{named}");
+    let arrived =
+        "GET /head HTTP/1.1\nHost: good.test\nVia: 1.1 earlier\nMax-Forwards: 0\nVia: 1.0 qharden\n\n";
+    assert!(old.ends_with(arrived), "{old}");
+    assert_eq!(late.matches("HTTP/1.1 200").count(), 2, "{late}");
+    let statuses = [&spaced, &twice, &bare, &whole, &last, &head].map(|answer| &answer[9..12]);
+    assert_eq!(statuses, ["400", "400", "400", "200", "501", "403"]);
+    assert_eq!(f.seen("OPTIONS"), ["OPTIONS * 2"]);
+    assert!(head.ends_with("\r\n\r\n"), "{head}");
+}
+
+fn answers_are_forwarded_as_the_rfcs_say(f: &Fixture) {
+    let hinted = "103 Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n";
+    let asked = [
+        (1, "200 OK\r\nConnection: X-Hop, content-length\r\nx-hop: 1\r\nProxy-Authenticate: Basic\r\nContent-Length: 2\r\n\r\nab"),
+        (1, "200 OK\r\nX-End \t: 2\r\nContent-Length : 2\r\n\r\nab"),
+        (1, hinted),
+        (0, hinted),
+        (1, "204 None\r\nTransfer-Encoding: chunked\r\n\r\n"),
+        (1, "101 Switching\r\nUpgrade: other\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"),
+    ]
+    .map(|(minor, answer)| {
+        format!("GET http://good.test{} HTTP/1.{minor}\r\nConnection: close\r\n\r\n", path_answering(answer))
+    });
+    let [named, spaced, hinted, old, empty, switched] = f.through_proxy(ALLOW, asked);
+    let (ok, via) = ("HTTP/1.1 200 OK\r\nConnection: close\r\n", "Via: 1.1 qharden\r\n");
+    assert_eq!(named, format!("{ok}{via}Content-Length: 2\r\n\r\nab"));
+    assert_eq!(spaced, format!("{ok}X-End: 2\r\n{via}Content-Length: 2\r\n\r\nab"));
+    let chunks = "Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n";
+    assert_eq!(hinted, format!("HTTP/1.1 103 Hints\r\nLink: </a>\r\n{via}\r\n{ok}{via}{chunks}"));
+    assert_eq!(old, format!("{ok}{via}\r\nab"));
+    assert_eq!(empty, format!("HTTP/1.1 204 None\r\nConnection: close\r\n{via}\r\n"));
+    assert!(switched.starts_with("HTTP/1.1 502"), "{switched}");
 }
 
 fn what_cannot_be_enforced_is_refused(f: &Fixture) {
