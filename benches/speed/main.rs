@@ -5,6 +5,7 @@
 mod batch;
 mod calls;
 mod contest;
+mod overshoot;
 mod pause;
 mod proxy;
 mod start;
@@ -18,6 +19,7 @@ const PARTS: &[(&str, fn())] = &[
     ("supervisor", supervisor::measure),
     ("pause", pause::measure),
     ("proxy", proxy::measure),
+    ("overshoot", overshoot::measure),
 ];
 
 fn main() {

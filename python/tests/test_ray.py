@@ -13,7 +13,10 @@ UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"
 COUNT = 60
 
 
-@pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
+@pytest.mark.skipif(
+    importlib.util.find_spec("ray") is None and "QHARDEN_TEST_REQUIRE" not in os.environ,
+    reason="Ray is not installed",
+)
 def test_killing_a_node_loses_no_task():
     unshare = UNSHARE if os.getuid() == 0 else [*UNSHARE, "--map-current-user", "--keep-caps"]
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:

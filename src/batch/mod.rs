@@ -16,7 +16,7 @@ use crate::report::Status;
 use crate::task::{self, Task, Whitespace};
 use crate::workers;
 use capacity::Throttle;
-use intake::{Entry, Intake};
+use intake::Entry;
 use profiles::Profiles;
 use record::Record;
 use std::collections::BTreeMap;
@@ -35,9 +35,13 @@ pub(crate) struct Batch<'a> {
 
 impl Batch<'_> {
     /// Gives each result to `keep` as it is ready. A task that is interrupted has none.
-    pub(crate) fn run(&self, intake: Intake, keep: impl Fn(Record) -> Result<()> + Sync) -> Result<()> {
+    pub(crate) fn run(
+        &self,
+        entries: impl Iterator<Item = Result<Entry>> + Send,
+        keep: impl Fn(Record) -> Result<()> + Sync,
+    ) -> Result<()> {
         let (throttle, is_hopeless) = (Throttle::new(self.jobs), AtomicBool::new(false));
-        workers::for_each(intake, self.jobs, |entry| {
+        workers::for_each(entries, self.jobs, |entry| {
             let record = match entry? {
                 Entry::Task(task) => self.run_patiently(&task, &throttle, &is_hopeless),
                 Entry::Bad(record) => *record,

@@ -134,7 +134,7 @@ impl Results {
         let mut copy = File::options().append(true).create_new(true).mode(0o600).open(&temporary)?;
         let mut fill = || {
             let (lock, mut start) = (lock(&copy)?, 0);
-            for part in parts.iter().cloned().chain([u64::MAX..u64::MAX]) {
+            for part in parts.iter().cloned().chain(std::iter::once(u64::MAX..u64::MAX)) {
                 self.file.seek(SeekFrom::Start(start))?;
                 io::copy(&mut (&self.file).take(part.start - start), &mut copy)?;
                 start = part.end;

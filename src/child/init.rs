@@ -243,7 +243,10 @@ fn wait_for(
             }
             process::wait(libc::P_PID, child.pid, libc::WEXITED).during(Stage::Supervise)?;
             ready.note_resident(child.largest_resident);
-            ready.tell_writes(setup)?;
+            // Waiting for a supervisor that is stopped would miss the deadline. The next word includes this one.
+            if poll(&mut [PollFd::new(setup.control, PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1) {
+                ready.tell_writes(setup)?;
+            }
         }
     }
 }

@@ -30,6 +30,9 @@ pub(crate) struct Environment {
     pub(crate) source: PathBuf,
     /// Of the interpreter's path, the files that name the packages, and the settings that choose among them.
     pub(crate) sha256: String,
+    /// False for one that was built before the digest took in the settings.
+    #[serde(default)]
+    pub(crate) covers_settings: bool,
     pub(crate) packages: Vec<String>,
 }
 

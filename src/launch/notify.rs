@@ -10,7 +10,7 @@ use crate::policy::syscalls::{Call, Verdict};
 use crate::policy::tables::Arch;
 use crate::probe::DRY_HANDED_OVER;
 use crate::report::denials::{self, Denials};
-use crate::report::{Denial, Stop};
+use crate::report::{Breach, Denial, Stop};
 use crate::seccomp::confined::Errand;
 use crate::seccomp::guards::{self, Response};
 use crate::sys::identity::with_file_ids;
@@ -118,13 +118,15 @@ impl<'a> Notified<'a> {
     }
 
     /// Tries again the calls that had to wait.
-    pub(super) fn retry(&mut self, watch: &mut Watch, handles: &Handles) -> Result<()> {
+    pub(super) fn retry(&mut self, watch: &mut Watch, handles: &Handles) -> Result<Option<Stop>> {
         for (waiting, listener) in
             std::mem::take(&mut self.parked).into_iter().zip(handles.listener.iter().cycle())
         {
-            self.answer(waiting, listener.as_fd(), watch, handles)?;
+            if let Some(stop) = self.answer(waiting, listener.as_fd(), watch, handles)? {
+                return Ok(Some(stop));
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn answer(
@@ -209,17 +211,11 @@ impl<'a> Notified<'a> {
             }
             Response::Memfd => return or_refusal(self.memfd(call, handles)).map(Ok),
             Response::Reaping => watch.before_reaping()?,
-            Response::Removal => {
-                let removed = self.broker.removed_by(call)?;
-                if let Some((file, path)) = &removed
-                    && self.broker.is_in_scratch(path)
-                    && self.removed_programs.len() < MOST_PROGRAMS
-                {
-                    let name = path.file_name().unwrap_or_default().to_string_lossy();
-                    self.removed_programs.extend(as_program_file(&fstat(file)?, &name));
-                }
-                watch.before_removal(removed.map(|(file, _)| file), handles)?
-            }
+            Response::Removal => match watch.before_removal(handles)? {
+                None if watch.calls_for_hold() => return Ok(Ok(Answer::Later)),
+                // Of two ceilings that one file has passed, its own is named, as a sample would.
+                breach => self.note_removal(call, watch, handles)?.or(breach),
+            },
             Response::Allocation => {
                 let frees =
                     call.args[1] as i32 & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) != 0;
@@ -255,6 +251,22 @@ impl<'a> Notified<'a> {
             }
         };
         Ok(breach.map_or(Ok(Answer::Continue), |breach| Err(Stop::Breach(breach))))
+    }
+
+    fn note_removal(
+        &mut self,
+        call: &Request,
+        watch: &mut Watch,
+        handles: &Handles,
+    ) -> Result<Option<Breach>> {
+        let Some((file, path)) = self.broker.removed_by(call)? else {
+            return Ok(None);
+        };
+        if self.broker.is_in_scratch(&path) && self.removed_programs.len() < MOST_PROGRAMS {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            self.removed_programs.extend(as_program_file(&fstat(&file)?, &name));
+        }
+        watch.note_removal(&file, call.thread, handles)
     }
 
     fn memfd(&self, call: &Request, handles: &Handles) -> Result<Answer> {

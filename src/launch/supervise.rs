@@ -127,14 +127,18 @@ impl<'a> Supervisor<'a> {
                         None if step.watch.calls_for_hold() => self.measure_held(step)?,
                         breach => breach,
                     };
-                    step.notified
-                        .retry(&mut step.watch, &self.handles)
-                        .cannot("answer the program's syscall")?;
+                    let stop = match breach {
+                        Some(breach) => Some(Stop::Breach(breach)),
+                        None => step
+                            .notified
+                            .retry(&mut step.watch, &self.handles)
+                            .cannot("answer the program's syscall")?,
+                    };
                     step.samples += 1;
                     if self.is_disturbed && step.samples.is_power_of_two() {
                         step.watch.disturb();
                     }
-                    self.stop(step, breach.map(Stop::Breach))?;
+                    self.stop(step, stop)?;
                 }
                 Some(at) if sys::now() > at + SWEEP_PATIENCE_NS => {
                     return Err(Error::host("the sandbox's processes did not end when killed"));

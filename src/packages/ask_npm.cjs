@@ -16,21 +16,24 @@ async function answer() {
     for (const name of where === "default" ? [] : Object.keys(data).sort().reverse()) {
       const place = where === "env" ? "an npm_config_* variable" : source;
       found.delete(name);
-      found.set(name, { where, place, has_variable: String(raw?.[name]).includes("${") });
+      // npm keeps a value as written under its name as written, which can hold a variable too.
+      const has_variable = !Object.hasOwn(raw ?? {}, name) || String(raw[name]).includes("${");
+      found.set(name, { where, place, has_variable });
     }
   }
-  // Either sets the date before which a version must have been published, and the stronger place wins.
-  const dates = [...found.keys()].filter((name) => ["before", "min-release-age"].includes(name));
-  dates.slice(0, -1).forEach((name) => found.delete(name));
   // This removes each value that npm ignores as invalid.
   config.validate();
+  const isValid = (name) => config.find(name) === found.get(name).where;
+  // Either sets the date before which a version must have been published, and the stronger place wins.
+  const dates = [...found.keys()].filter((name) => ["before", "min-release-age"].includes(name) && isValid(name));
+  dates.slice(0, -1).forEach((name) => found.delete(name));
   if (found.get("allow-scripts")?.where === "env") {
     return { failed: "npm takes `allow-scripts` from no variable; move it to .npmrc" };
   }
 
   const settings = [];
-  for (const [name, { where, place, has_variable }] of found) {
-    const is_valid = config.find(name) === where;
+  for (const [name, { place, has_variable }] of found) {
+    const is_valid = isValid(name);
     const value = config.get(name) ?? null;
     // The default of `omit` follows NODE_ENV, which a build does not get.
     const usual = name === "omit" ? [] : config.defaults[name];

@@ -2,7 +2,7 @@
 
 use super::settings::Setting;
 use crate::error::{Context, Error, Result};
-use crate::host::environments::Environment;
+use crate::host::environments::{Environment, store};
 use crate::plan::interpreter;
 use crate::profile::hazards::holds_a_home;
 use crate::text::quoted;
@@ -10,6 +10,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Deserialize;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -64,21 +65,33 @@ fn outside_the_project(built: &Environment, program: &Path, name: &str) -> Resul
         path.canonicalize().map_err(|cause| super::unreadable(&path, cause))
     };
     let own = real(program)?;
-    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
-    let folders = [built.source.parent().map(Path::to_owned), std::env::current_dir().ok()];
-    let holds_it = |folder: &PathBuf| {
-        folder.parent().is_some() && !holds_a_home(folder, home.as_ref()) && own.starts_with(folder)
-    };
-    if !folders.iter().flatten().any(holds_it) {
+    if !may_be_the_projects(&own, built)? {
         return Ok(own);
     }
     real(Path::new(name)).map_err(|_| {
         Error::input(format!(
-            "{} lies in the project, so it is not run outside a sandbox to ask for its settings; install the \
+            "{} lies beside the project or in an environment, so it is not run outside a sandbox to ask for its settings; install the \
              system's {name}, or name an --interpreter outside the project",
             quoted(&own)
         ))
     })
+}
+
+/// Where a project ends is not known, so it is taken to be any folder that holds both the file and the place of work.
+/// Only `/`, a home and a folder such as /tmp hold unrelated things.
+fn may_be_the_projects(file: &Path, built: &Environment) -> Result<bool> {
+    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
+    let is_for_anything = |folder: &Path| {
+        let is_sticky = folder.metadata().is_ok_and(|found| found.mode() & libc::S_ISVTX != 0);
+        folder.parent().is_none()
+            || is_sticky
+            || (holds_a_home(folder, home.as_ref()) && !folder.join(".git").exists())
+    };
+    let places = [built.source.clone(), std::env::current_dir().cannot("find the working folder")?];
+    let mut shared =
+        places.iter().filter_map(|place| place.ancestors().find(|folder| file.starts_with(folder)));
+    let is_installed = store()?.canonicalize().is_ok_and(|store| file.starts_with(store));
+    Ok(is_installed || shared.any(|folder| !is_for_anything(folder)))
 }
 
 fn ask(client: &str, mut command: Command, interrupt: BorrowedFd) -> Result<Answer> {

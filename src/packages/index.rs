@@ -62,13 +62,15 @@ impl Index {
         for host in self.downloads.iter().filter(|host| kind(host).is_none()) {
             policy.allow_host(&host.to_string())?;
         }
-        for host in self.hosts.iter().filter(|host| kind(host) != Some("link-local")) {
+        let is_metadata =
+            |host: &Endpoint| matches!(host.host, Host::Address(address) if is_for_metadata(address));
+        for host in self.hosts.iter().filter(|host| !is_metadata(host)) {
             policy.allow_host(&host.to_string())?;
             // A private index has a private address, and some mirrors borrow one meant for documentation.
-            // Link-local ones are where clouds keep their keys.
             let addresses = host.to_string().to_socket_addrs().into_iter().flatten();
             let private = addresses.filter(|address| {
                 matches!(special(address.ip()), Some("private" | "loopback" | "documentation"))
+                    && !is_for_metadata(address.ip())
             });
             policy.egress.allow.extend(private.map(Endpoint::from));
         }
@@ -104,6 +106,13 @@ pub(crate) fn without_passwords(text: &str) -> String {
     }))
 }
 
+/// Where clouds keep their keys.
+fn is_for_metadata(address: std::net::IpAddr) -> bool {
+    const KNOWN: [&str; 4] = ["100.100.100.200", "168.63.129.16", "192.0.0.192", "fd00:ec2::254"];
+    special(address) == Some("link-local")
+        || KNOWN.iter().any(|known| known.parse() == Ok(address.to_canonical()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,6 +142,8 @@ mod tests {
             index.add_download(url);
         }
         index.add("http://169.254.169.254/");
+        index.add("http://100.100.100.200/");
+        index.add("http://[fd00:ec2::254]/");
         index.open_to(&mut policy).unwrap();
         assert_eq!(Vec::from_iter(policy.egress.allow.iter().map(Endpoint::to_string)), ["192.175.48.1:80"]);
     }

@@ -70,6 +70,8 @@ struct Step {
 struct Recipe {
     /// All that says which packages are wanted.
     sources: Vec<String>,
+    /// The settings that choose among them.
+    settings: Vec<String>,
     /// Put into the folder before the first step.
     files: Vec<(&'static str, String)>,
     /// The last one runs no package's code, and prints the packages.
@@ -113,13 +115,31 @@ pub(crate) fn create(request: &Request) -> Result<Created> {
     let home = Home::lock(request.name)?;
     let folder = home.path.join(format!("{:08x}", crate::sys::random().cannot("get random bytes")? as u32));
     let (name, sha256, packages) = (request.name.to_owned(), String::new(), Vec::new());
-    let mut built = Environment { schema: SCHEMA, name, kind, folder, base, source, sha256, packages };
+    let mut built = Environment {
+        schema: SCHEMA,
+        name,
+        kind,
+        folder,
+        base,
+        source,
+        sha256,
+        covers_settings: true,
+        packages,
+    };
     let recipe = if is_node { node::recipe } else { python::recipe }(&built, request.interrupt)?;
     recipe.notices.iter().chain(&recipe.unused_proxies()).for_each(|notice| (request.tell)(notice));
-    built.sha256 = crate::policy::hex_digest(format!("{:?} {:?}", built.base, recipe.sources));
+    let digest = |settings: &[String]| {
+        crate::policy::hex_digest(format!("{:?} {:?}", built.base, [&recipe.sources, settings].concat()))
+    };
+    let earlier_digest =
+        recipe.settings.iter().all(|line| settings::was_always_applied(line)).then(|| digest(&[]));
+    built.sha256 = digest(&recipe.settings);
     if home.path.join(MANIFEST).exists() && !request.replaces {
         return match Environment::load(request.name)? {
             found if found.sha256 == built.sha256 => Ok(Created::Unchanged(found)),
+            found if !found.covers_settings && Some(&found.sha256) == earlier_digest.as_ref() => {
+                Ok(Created::Unchanged(found))
+            }
             _ => Err(Error::input(format!(
                 "the environment {} was built from other packages or settings; replace it with --force",
                 quoted(request.name)

@@ -56,6 +56,11 @@ pub(super) fn recipe(built: &Environment, interrupt: BorrowedFd) -> Result<Recip
     }
     let answer = client::ask_npm(built, interrupt)?;
     let workspace = answer.root.filter(|root| Some(root.as_path()) != built.source.parent());
+    if let Some(root) = workspace.as_ref().filter(|_| built.source.with_file_name(".npmrc").exists()) {
+        let (own, root) = (quoted(built.source.with_file_name(".npmrc")), quoted(root));
+        notices
+            .push(format!("{own} is ignored, as npm takes a member's settings from its workspace, {root}"));
+    }
     if let Some(lock) =
         workspace.and_then(|root| LOCKS.map(|lock| root.join(lock)).into_iter().find(|lock| lock.is_file()))
     {
@@ -68,7 +73,9 @@ pub(super) fn recipe(built: &Environment, interrupt: BorrowedFd) -> Result<Recip
     if !package["workspaces"].is_null() {
         notices.push(format!("the `workspaces` of {} are not installed", quoted(&built.source)));
     }
-    let settings = NPM.sort(answer.settings, &mut notices)?;
+    let mut settings = answer.settings;
+    settings.retain(|setting| !setting.name.ends_with("proxy") || setting.value != false);
+    let settings = NPM.sort(settings, &mut notices)?;
     let places =
         settings.iter().filter(|Setting { name, .. }| name.ends_with("registry") || name.ends_with("file"));
     places.for_each(|setting| index.add(&setting.text()));
@@ -105,8 +112,8 @@ pub(super) fn recipe(built: &Environment, interrupt: BorrowedFd) -> Result<Recip
             index: None,
         },
     ];
-    let sources = files.iter().map(|(_, text)| text.clone()).chain(NPM.deciding(&settings)).collect();
-    Ok(Recipe { sources, files, steps, notices })
+    let sources = files.iter().map(|(_, text)| text.clone()).collect();
+    Ok(Recipe { sources, settings: NPM.deciding(&settings), files, steps, notices })
 }
 
 fn has_password(url: &str) -> bool {

@@ -42,7 +42,6 @@ pub(super) fn recipe(built: &Environment, interrupt: BorrowedFd) -> Result<Recip
     {
         index.add("https://pypi.org");
     }
-    sources.extend(PIP.deciding(&settings));
     if index.hosts.iter().any(|host| host.to_string() == "pypi.org:443") {
         index.add("https://files.pythonhosted.org");
     }
@@ -84,7 +83,7 @@ pub(super) fn recipe(built: &Environment, interrupt: BorrowedFd) -> Result<Recip
         steps.push(step("installing", pip("install -r").args([source]), Some(index)));
     }
     steps.push(step("closing the environment", finisher(built, "close"), None));
-    Ok(Recipe { sources, files: Vec::new(), steps, notices })
+    Ok(Recipe { sources, settings: PIP.deciding(&settings), files: Vec::new(), steps, notices })
 }
 
 fn finisher(built: &Environment, errand: &str) -> Job {

@@ -87,11 +87,11 @@ pub(super) const NPM: Rules = Rules {
     harmless: Names(
         "access all allow-same-version allow-scripts-pin always-auth audit audit-level auth-type browser cache
          cache-* color commit-hooks depth description diff* editor email foreground-scripts format-package-lock
-         fund git git-tag-version global-prefix globalconfig globalignorefile heading if-present init*
+         fund git git-tag-version global-prefix globalconfig globalignorefile heading if-present include-workspace-root init*
          install-links json local-prefix lockfile-version loglevel logs-* long message node-gyp nodedir noproxy
          npm-version otp pack-destination package-lock parseable prefer-offline prefer-online prefix preid
          progress provenance* save* sbom-* scope search* shell shrinkwrap sign-git-* tag-version-prefix timing
-         umask unicode update-notifier user-agent userconfig viewer yes",
+         umask unicode update-notifier user-agent userconfig viewer workspaces-update yes",
     ),
 };
 
@@ -159,6 +159,13 @@ impl Rules {
             ),
         }
     }
+}
+
+/// Whether this line of [`Rules::deciding`] is of a setting that builds had even when no digest covered settings.
+pub(super) fn was_always_applied(line: &str) -> bool {
+    ["legacy-peer-deps ", "omit ", "only-binary ", "pre ", "prefer-binary "]
+        .iter()
+        .any(|name| line.starts_with(name))
 }
 
 impl Setting {

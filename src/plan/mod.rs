@@ -181,7 +181,7 @@ impl Plan {
             let limits = &backstops::within_hard_limits(lifted.limits(limits), &host, &mut weaker);
             let mut guards = guards::for_step(limits, setting.writes_to_host);
             if tracing.is_none() && has_listener {
-                guards.extend(guards::for_removals(&policy.syscalls));
+                guards.extend(guards::for_cleanup(policy));
             }
             guards
                 .extend(kernel_abi.filter(|_| confinement.is_some()).into_iter().flat_map(confined::guards));
@@ -287,7 +287,7 @@ impl Plan {
     }
 
     /// The program's whole environment, as `KEY=VALUE`.
-    pub(crate) fn environment(&self, scratch: &Path) -> Result<Vec<CString>> {
+    pub(crate) fn environment<'a>(&'a self, scratch: &Path) -> Result<Vec<CString>> {
         let callers: Vec<_> =
             if self.lifted.keeps(Layer::Environment) { Vec::new() } else { std::env::vars_os().collect() };
         let mut variables = BTreeMap::from([
@@ -297,13 +297,15 @@ impl Plan {
         ]);
         variables.extend(callers.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
         variables.extend(self.variables.iter().map(|(key, value)| (OsStr::new(key), OsStr::new(value))));
-        let filled = |value: &OsString| {
-            value.to_str().map_or_else(
-                || value.clone(),
-                |text| with_memory(text, self.run.limits[Limit::Memory]).into(),
-            )
+        let filled = |(key, value): (&'a OsString, &OsString)| {
+            let Some(text) = value.to_str() else { return (key, value.clone()) };
+            // Approved packages need an option of their own beside the profile's.
+            let added =
+                self.variables.iter().find(|(known, _)| known == "NODE_OPTIONS" && key == known.as_str());
+            let added = added.map(|(_, options)| format!(" {options}")).unwrap_or_default();
+            (key, (with_memory(text, self.run.limits[Limit::Memory]) + &added).into())
         };
-        let own = Vec::from_iter(self.policy.env.iter().map(|(key, value)| (key, filled(value))));
+        let own = Vec::from_iter(self.policy.env.iter().map(filled));
         variables.extend(own.iter().map(|(key, value)| (key.as_os_str(), value.as_os_str())));
         variables.into_iter().map(|(key, value)| c_string([key, value].join(OsStr::new("=")))).collect()
     }

@@ -8,7 +8,7 @@ use crate::policy::tables::Arch;
 use std::collections::BTreeMap;
 
 /// Past this many entries, refusals are still counted, but only syscalls are told apart, and only by name.
-const MOST_DETAILED: usize = 64;
+const MOST_DETAILED: usize = 63;
 pub(super) const OTHERS: &str = "others";
 const OUTBOUND: &str = "outbound";
 

@@ -272,7 +272,7 @@ pub(crate) fn host(subject: &Subject, asked: &str) -> Result<Reply> {
 
 fn guards_of(policy: &Policy) -> Vec<Guard> {
     let writes_to_host = policy.grants.keys().any(|grant| grant.access == Access::Write);
-    [guards::for_step(&policy.limits, writes_to_host), guards::for_removals(&policy.syscalls)].concat()
+    [guards::for_step(&policy.limits, writes_to_host), guards::for_cleanup(policy)].concat()
 }
 
 /// The filter of a `hardened` run, less the secret with which the launcher finishes its work.

@@ -5,9 +5,11 @@
 //! `write` and `exit_group`.
 
 use super::confined::Errand;
+use crate::policy::Policy;
 use crate::policy::limits::{Limit, Limits};
 use crate::policy::signatures::{self, Width};
-use crate::policy::syscalls::{Condition, Syscalls, Test};
+use crate::policy::syscalls::{Condition, Test};
+use std::path::Path;
 
 /// The capacity at which a pipe is charged to `memory`, and beyond which it cannot grow: the 16 pages of a new one.
 pub(crate) fn pipe_capacity() -> u64 {
@@ -161,8 +163,6 @@ pub(crate) fn for_step(limits: &Limits, writes_to_host: bool) -> Vec<Guard> {
         guard("ftruncate", [("length", oversize())], Oversize { length_index: 1 }),
         guard("fallocate", [("mode", one_of(&[0])), ("length", oversize())], Oversize { length_index: 3 }),
         guard("fallocate", [], Allocation),
-        guard("wait4", [], Reaping),
-        guard("waitid", [], Reaping),
     ];
     // At 0, where a program can lower it, RLIMIT_CORE no longer keeps a crash from the host's core handler.
     guards.extend(setting_limit(libc::RLIMIT_CORE as i32, Answer(0)));
@@ -194,13 +194,20 @@ fn setting_limit(resource: i32, response: Response) -> [Guard; 2] {
     ]
 }
 
-/// Lets the supervisor see each temporary file before it is gone. A traced run does without: its tracer must see these
-/// calls.
-pub(crate) fn for_removals(policy: &Syscalls) -> Vec<Guard> {
-    let mut guards =
-        Vec::from(["unlink", "unlinkat", "rmdir"].map(|call| guard(call, [], Response::Removal)));
+/// Lets the supervisor see what a program cleans up before it is gone. A traced run does without: its tracer must see
+/// these calls.
+pub(crate) fn for_cleanup(policy: &Policy) -> Vec<Guard> {
+    let mut guards = Vec::from(["unlink", "unlinkat"].map(|call| guard(call, [], Response::Removal)));
+    // A child's own SIGCHLD often comes just then. These runtimes try a wait again, but much C code does not.
+    let runtime =
+        policy.interpreter.as_deref().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    if ["python", "pypy", "node", "java"].iter().any(|name| runtime.starts_with(name))
+        && !policy.execute_scratch
+    {
+        guards.extend(["wait4", "waitid"].map(|call| guard(call, [], Response::Reaping)));
+    }
     // Such a file could never get a name. As on a filesystem that lacks the feature, libraries then create and unlink one.
-    if policy.may_allow(if cfg!(target_arch = "x86_64") { "unlink" } else { "unlinkat" }) {
+    if policy.syscalls.may_allow(if cfg!(target_arch = "x86_64") { "unlink" } else { "unlinkat" }) {
         let nameless = || ("flags", all_bits(libc::O_TMPFILE | libc::O_EXCL));
         guards.extend(
             ["open", "openat"].map(|call| guard(call, [nameless()], Response::Answer(libc::EOPNOTSUPP))),

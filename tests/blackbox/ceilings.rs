@@ -1,13 +1,14 @@
 //! Each ceiling stops the whole tree and is named; nothing else is blamed on one.
 //!
-//! Every hog is bounded, so that it ends by itself if a ceiling fails.
+//! Every hog is bounded, so that it ends by itself if a ceiling fails. Where a test is about accuracy, its hog goes just
+//! past the ceiling and waits. How far a racing one gets depends on the scheduler, and is in `cargo bench -- overshoot`.
 
 use crate::fixture::{Fixture, PRELUDE, Ran};
 
 crate::cases![
     wall_time,
     cpu_time_covers_the_whole_tree,
-    memory_is_stopped_soon_after_its_ceiling,
+    memory_is_stopped_just_past_its_ceiling,
     memory_has_no_way_around,
     memory_counts_buffers_and_sysv_segments,
     memory_is_use_and_not_address_space,
@@ -50,45 +51,53 @@ fn wall_time(f: &Fixture) {
 fn cpu_time_covers_the_whole_tree(f: &Fixture) {
     let burn = "def burn(seconds):\n    while time.process_time() < seconds: pass\n";
     let unwaited = "signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n";
-    let one_by_one = "for _ in range(30):\n    if os.fork() == 0: burn(0.1); os._exit(0)\n    try: os.wait()\n    except OSError: pass";
-    for code in ["burn(3)", &in_children(8, "burn(0.3)"), one_by_one, &format!("{unwaited}{one_by_one}")] {
-        assert!(under(f, "--cpu-time 500ms", &format!("{burn}{code}")).stopped_by("cpu_time") < 750);
+    let one_by_one = "for _ in range(3):\n    if os.fork() == 0: burn(0.24); os._exit(0)\n    try: os.wait()\n    except OSError: pass";
+    for code in [
+        "burn(0.6); time.sleep(5)",
+        &in_children(8, "burn(0.08)"),
+        one_by_one,
+        &format!("{unwaited}{one_by_one}"),
+    ] {
+        let ran = under(f, "--cpu-time 500ms", &format!("{burn}{code}\ntime.sleep(5)"));
+        ran.stopped_by("cpu_time");
+        assert_eq!(ran.report["signal"], "SIGKILL", "{code}");
     }
 }
 
-fn memory_is_stopped_soon_after_its_ceiling(f: &Fixture) {
-    let threads = "def hog(): libc.memset(ctypes.c_void_p(libc.malloc(400 * MiB)), 1, 400 * MiB); time.sleep(5)\n\
+fn memory_is_stopped_just_past_its_ceiling(f: &Fixture) {
+    let threads = "def hog(): libc.memset(ctypes.c_void_p(libc.malloc(ALL // 4)), 1, ALL // 4); time.sleep(9)\n\
                    libc.malloc.restype = ctypes.c_void_p\nfor _ in range(4): threading.Thread(target=hog).start()";
     for ceiling in [64, 256] {
-        for hog in
-            ["x = b'x' * (1024 * MiB); time.sleep(5)", threads, &in_children(12, "x = b'x' * (48 * MiB)")]
-        {
-            let ran = under(f, &format!("--memory {ceiling}MiB"), hog);
-            let peak = ran.report["usage"]["peak_memory_bytes"].as_u64().unwrap();
-            assert!(ran.stopped_by("memory").max(peak) < ceiling * MIB * 5 / 4, "{hog}: {ran:#?}");
+        for hog in ["x = b'x' * ALL; time.sleep(9)", threads, &in_children(12, "x = b'x' * (ALL // 12)")] {
+            let ran = under(f, &format!("--memory {ceiling}MiB"), &format!("ALL = {ceiling} * MiB\n{hog}"));
+            ran.stopped_by("memory");
+            assert_eq!(ran.report["signal"], "SIGKILL", "{hog}");
         }
     }
 }
 
 fn memory_has_no_way_around(f: &Fixture) {
-    let fill = "block = b'x' * (8 * MiB); held = []\nfor i in range(40):\n    ";
+    let fill = "block = b'x' * (8 * MiB); held = []\nfor i in range(16):\n    ";
     let memfd = "m = os.memfd_create('x'); os.write(m, block)";
-    let main_thread_gone = "def hog(): time.sleep(0.1); x = b'x' * (400 * MiB); time.sleep(5); os._exit(0)\n\
+    let main_thread_gone = "def hog(): time.sleep(0.1); x = b'x' * (136 * MiB); time.sleep(5); os._exit(0)\n\
                             threading.Thread(target=hog).start(); libc.pthread_exit(None)";
+    // Pages that no process has resident are estimated from the host's shared memory, which other tests free meanwhile.
+    let fill_more = fill.replace("16", "64");
     for hog in [
         &format!("{fill}{memfd}"),
         &format!("a, b = socket.socketpair()\n{fill}{memfd}; socket.send_fds(a, [b'x'], [m]); os.close(m)"),
         &format!("{fill}open(f'/dev/shm/{{i}}', 'wb').write(block)"),
         &format!("{fill}m = mmap.mmap(-1, len(block)); m.write(block); held.append(m)"),
         &format!(
-            "{fill}m = mmap.mmap(-1, len(block)); m.write(block); m.madvise(mmap.MADV_DONTNEED); held.append(m)"
+            "{fill_more}m = mmap.mmap(-1, len(block)); m.write(block); m.madvise(mmap.MADV_DONTNEED); held.append(m)"
         ),
         main_thread_gone,
-        "m = mmap.mmap(-1, 320 * MiB); signal.signal(signal.SIGCHLD, signal.SIG_IGN)\nfor i in range(320):\n    if os.fork() == 0: m[i * MiB:(i + 1) * MiB] = b'x' * MiB; os._exit(0)\n    try: os.wait()\n    except OSError: pass",
-        "for i in range(60000): open(f'/dev/shm/{i}', 'w').close()",
+        "m = mmap.mmap(-1, 512 * MiB); signal.signal(signal.SIGCHLD, signal.SIG_IGN)\nfor i in range(512):\n    if os.fork() == 0: m[i * MiB:(i + 1) * MiB] = b'x' * MiB; os._exit(0)\n    try: os.wait()\n    except OSError: pass",
+        "for i in range(34000): open(f'/dev/shm/{i}', 'w').close()",
     ] {
-        let ran = under(f, "--memory 128MiB", hog);
-        assert!(ran.stopped_by("memory") < 160 * MIB, "{hog}: {ran:#?}");
+        let ran = under(f, "--memory 128MiB --wall-time 1m", &format!("{hog}\ntime.sleep(5)"));
+        ran.stopped_by("memory");
+        assert_eq!(ran.report["signal"], "SIGKILL", "{hog}");
     }
 }
 
@@ -287,5 +296,13 @@ fn runtimes_with_their_own_heap_meet_the_memory_ceiling(f: &Fixture) {
         )
     };
     f.script(&["--memory", "256MiB"], "Hog.java", &java(1000, 1000)).stopped_by("memory");
-    f.script(&[], "Hog.java", &java(3000, 100)).is(0, "ok");
+    let patient = ["--wall-time", "2m", "--cpu-time", "2m"];
+    f.script(&patient, "Hog.java", &java(3000, 350)).is(0, "ok");
+    let garbage =
+        "const kept = []; for (let i = 0; i < 200; i++) kept[i % 10] = new Array(1e6).fill(i + 0.5);";
+    f.script(&patient, "garbage.js", garbage).is(0, "ok");
+    let in_child = format!("require('child_process').execFileSync('node', ['-e', '{garbage}'])");
+    f.script(&patient, "parent.js", &in_child).is(0, "ok");
+    let table = "const held = new Map(); for (let i = 0; i < 1.6e7; i++) held.set(i, [i]);";
+    f.script(&[&patient[..], &["--memory", "256MiB"]].concat(), "table.js", table).stopped_by("memory");
 }

@@ -87,8 +87,8 @@ fn metadata_outside_stays_as_it_is(f: &Fixture) {
         "os.truncate(P, 0)",
         "os.open(P, os.O_TRUNC | 3)",
     ] {
-        let ran = f.python(&with(&["--ro", &data]), &attempting(&format!("P = '{file}'\n{attempt}")));
-        assert!(ran.stdout.starts_with("refused"), "{attempt}: {ran:#?}");
+        let errno = if attempt.starts_with("os.link") { "EXDEV" } else { "EACCES" };
+        f.refuses(&with(&["--ro", &data]), &format!("P = '{file}'\n{attempt}"), errno);
     }
     assert_eq!(state(), before);
     f.python(&with(&["--ro", &data]), &format!("import os; os.chmod('{file}', 0)"))
@@ -118,15 +118,18 @@ fn only_the_runs_own_sockets_can_be_reached(f: &Fixture) {
     let _listener = std::os::unix::net::UnixListener::bind(&path).unwrap();
     f.own(path.as_ref());
     let unix = "socket.socket(socket.AF_UNIX)";
-    for attempt in [
-        format!("{unix}.connect('{path}')"),
-        format!("os.symlink('{path}', f'l{{os.getpid()}}'); {unix}.connect(f'l{{os.getpid()}}')"),
-        format!("{unix}.bind('\\0{path}')"),
-        format!("{unix}.bind(f'{}{{os.getpid()}}')", f.path("outside")),
-        "socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)".to_owned(),
-        "socket.socket().listen(1)".to_owned(),
+    for (attempt, errno) in [
+        (format!("{unix}.connect('{path}')"), "ENETUNREACH"),
+        (
+            format!("os.symlink('{path}', f'l{{os.getpid()}}'); {unix}.connect(f'l{{os.getpid()}}')"),
+            "ENETUNREACH",
+        ),
+        (format!("{unix}.bind('\\0{path}')"), "ENETUNREACH"),
+        (format!("{unix}.bind(f'{}{{os.getpid()}}')", f.path("outside")), "EACCES"),
+        ("socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)".to_owned(), "EAFNOSUPPORT"),
+        ("socket.socket().listen(1)".to_owned(), "EINVAL"),
     ] {
-        f.contains(&with(&["--rw", "work"]), &attempt);
+        f.contains(&with(&["--rw", "work"]), &attempt, errno);
     }
     f.python(CONFINED, "import socket; socket.create_server(('127.0.0.1', 0))")
         .is(1, "denied")
@@ -145,35 +148,45 @@ print(os.getpid(), os.getcwd()); input(); block.unlink()";
     let mut line = String::new();
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
     let (pid, scratch) = line.trim_end().split_once(' ').unwrap();
-    for attempt in [
-        format!("os.kill({pid}, 15)"),
-        format!("os.killpg({pid}, 15)"),
-        format!("os.sched_setaffinity({pid}, [0])"),
-        format!("resource.prlimit({pid}, resource.RLIMIT_NOFILE, (1, 1))"),
-        format!("open('/proc/{pid}/cmdline')"),
-        format!("open('{scratch}/file')"),
-        format!("os.chmod('{scratch}/file', 0)"),
-        format!("socket.socket(socket.AF_UNIX).connect('{scratch}/s')"),
-        "os.open('/dev/shm/both', os.O_RDWR | os.O_NOFOLLOW)".to_owned(),
+    for (attempt, errno) in [
+        (format!("os.kill({pid}, 15)"), signal_refusal(f)),
+        (format!("os.killpg({pid}, 15)"), signal_refusal(f)),
+        (format!("os.sched_setaffinity({pid}, [0])"), "ESRCH"),
+        (format!("resource.prlimit({pid}, resource.RLIMIT_NOFILE, (1, 1))"), "ESRCH"),
+        (format!("open('/proc/{pid}/cmdline')"), "EACCES"),
+        (format!("open('{scratch}/file')"), "EACCES"),
+        (format!("os.chmod('{scratch}/file', 0)"), "EACCES"),
+        (format!("socket.socket(socket.AF_UNIX).connect('{scratch}/s')"), "ENETUNREACH"),
+        ("os.open('/dev/shm/both', os.O_RDWR | os.O_NOFOLLOW)".to_owned(), "ENOENT"),
     ] {
-        assert!(f.python(CONFINED, &attempting(&attempt)).stdout.starts_with("refused"), "{attempt}");
+        f.refuses(CONFINED, &attempt, errno);
     }
     child.stdin.take().unwrap().write_all(b"\n").unwrap();
     assert!(child.wait().unwrap().success());
 }
 
+/// Landlock refuses a signal from its sixth version on. Before, the supervisor does.
+fn signal_refusal(f: &Fixture) -> &'static str {
+    if f.run(&["--", "true"]).report["enforced"]["landlock_abi"].as_u64() >= Some(6) {
+        "EPERM"
+    } else {
+        "ESRCH"
+    }
+}
+
 fn init_and_qharden_cannot_be_harmed(f: &Fixture) {
-    for attempt in [
-        "os.kill(os.getppid(), 9)",
-        "os.killpg(os.getppid(), 9)",
-        "resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (1, 1))",
-        "signal.pidfd_send_signal(os.pidfd_open(os.getppid()), 9)",
-        "open(f'/proc/{os.getppid()}/environ')",
+    let refusal = signal_refusal(f);
+    for (attempt, errno) in [
+        ("os.kill(os.getppid(), 9)", refusal),
+        ("os.killpg(os.getppid(), 9)", refusal),
+        ("resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (1, 1))", "ESRCH"),
+        (
+            "signal.pidfd_send_signal(os.pidfd_open(os.getppid()), 9)",
+            if refusal == "EPERM" { "EPERM" } else { "ENOSYS" },
+        ),
+        ("open(f'/proc/{os.getppid()}/environ')", "EACCES"),
     ] {
-        assert!(
-            f.python(CONFINED, &attempting(attempt)).is(0, "ok").stdout.starts_with("refused"),
-            "{attempt}"
-        );
+        f.refuses(CONFINED, attempt, errno);
     }
     let joins = "try: os.setpgid(0, os.getppid())\nexcept OSError: pass\nos.kill(0, 9)";
     f.python(CONFINED, &format!("{PRELUDE}{joins}")).is(137, "failed");
@@ -208,16 +221,11 @@ print(oct(os.stat('s').st_mode & 0o777))";
 
 fn the_broker_lends_no_rights(f: &Fixture) {
     let (file, hidden) = (f.file("work/file", ""), f.file("hidden", ""));
-    let mut attempts =
-        vec!["open('f', 'w'); os.chown('f', -1, 0)".to_owned(), format!("os.open('{hidden}', 3)")];
+    let options = with(&["--rw", "work"]);
+    f.refuses(&options, "open('f', 'w'); os.chown('f', -1, 0)", "EPERM");
+    f.refuses(&options, &format!("os.open('{hidden}', 3)"), "EACCES");
     if std::os::unix::fs::chown(&file, Some(54329), None).is_ok() {
-        attempts.push(format!("os.chmod('{file}', 0o666)"));
-    }
-    for attempt in attempts {
-        assert!(
-            f.python(&with(&["--rw", "work"]), &attempting(&attempt)).stdout.starts_with("refused"),
-            "{attempt}"
-        );
+        f.refuses(&options, &format!("os.chmod('{file}', 0o666)"), "EPERM");
     }
 }
 
@@ -236,7 +244,11 @@ fn the_callers_own_paths_can_be_granted(f: &Fixture) {
 }
 
 fn explain_names_a_refused_path(f: &Fixture) {
-    f.python(&with(&["--explain"]), "open('/tmp/new', 'w')").says(&["likely cause", "$TMPDIR"]);
+    let taken = tempfile::NamedTempFile::new_in("/tmp").unwrap();
+    f.own(taken.path());
+    for path in [taken.path().to_owned(), taken.path().with_extension("new")] {
+        f.python(&with(&["--explain"]), &format!("open({path:?}, 'w')")).says(&["likely cause", "$TMPDIR"]);
+    }
     let file = f.file("hidden", "");
     f.python(&with(&["--explain"]), &format!("open('{file}')"))
         .says(&["likely cause", &format!("\"{file}\" to filesystem.read")]);

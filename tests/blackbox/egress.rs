@@ -169,6 +169,7 @@ print(__import__('urllib.request').request.urlopen('http://good.test/').read())"
     f.file("a.py", format!("{PRELUDE}{code}"));
     let ran = f.in_world("run -p profile.toml a.py");
     assert_eq!(ran.prints("b'hello'\n").report["denials"].as_array().unwrap().len(), 64);
+    assert!(ran.denied("others") >= 300 - 63, "{ran:#?}");
     assert_eq!(f.seen("connection").len(), 1);
 }
 

@@ -144,14 +144,19 @@ fn only_executable_grants_execute(f: &Fixture) {
     let tools = f.folder("tools");
     let tool = f.install("/usr/bin/true".as_ref(), "tools/true").display().to_string();
     let run = |program: &str| format!("subprocess.run([{program}], check=True, close_fds=False)");
-    f.contains(&["--ro", &tools], &run(&format!("{tool:?}")));
-    f.contains(&[], &format!("import shutil; shutil.copy('/usr/bin/true', 'copy')\n{}", run("'./copy'")));
+    f.contains(&["--ro", &tools], &run(&format!("{tool:?}")), "EACCES");
+    f.contains(
+        &[],
+        &format!("import shutil; shutil.copy('/usr/bin/true', 'copy')\n{}", run("'./copy'")),
+        "EACCES",
+    );
     let memfd =
         "m = os.memfd_create('x', 0); os.write(m, open('/usr/bin/true', 'rb').read()); os.fchmod(m, 0o700)";
-    f.contains(&[], &format!("{memfd}\n{}", run("f'/proc/self/fd/{m}'")));
+    f.contains(&[], &format!("{memfd}\n{}", run("f'/proc/self/fd/{m}'")), "EACCES");
     f.contains(
         &["--ro", &tools],
         &format!("mmap.mmap(os.open({tool:?}, 0), 0, mmap.MAP_PRIVATE, mmap.PROT_EXEC)"),
+        "EPERM",
     );
     let profile = f.profile("[filesystem]\nexecute = ['tools']");
     f.python(&["-p", &profile], &attempting(&run(&format!("{tool:?}")))).prints("done\n");

@@ -189,15 +189,22 @@ impl Fixture {
         )
     }
 
-    /// Shows that `attempt` works unconfined, and that in the sandbox it is reached and fails.
+    /// Shows that `attempt` works unconfined, and that in the sandbox it is reached and fails with this errno.
     #[track_caller]
-    pub fn contains(&self, options: &[&str], attempt: &str) -> Ran {
+    pub fn contains(&self, options: &[&str], attempt: &str, errno: &str) -> Ran {
         let code = attempting(attempt);
         let outside = self.unconfined(&code);
         assert_eq!(outside.stdout, "done\n", "the control must succeed: {attempt}\n{outside:#?}");
         let inside = self.python(options, &code);
-        assert!(inside.stdout.starts_with("refused"), "not contained: {attempt}\n{inside:#?}");
+        assert_eq!(inside.stdout, format!("refused {errno}\n"), "{attempt}\n{inside:#?}");
         inside
+    }
+
+    /// The second half of [`Fixture::contains`], for what must not be done unconfined.
+    #[track_caller]
+    pub fn refuses(&self, options: &[&str], attempt: &str, errno: &str) {
+        let ran = self.python(options, &attempting(attempt));
+        assert_eq!((ran.code, &ran.stdout), (Some(0), &format!("refused {errno}\n")), "{attempt}\n{ran:#?}");
     }
 }
 

@@ -77,6 +77,7 @@ fn host_tcp_and_udp_are_unreachable(f: &Fixture) {
     f.contains(
         &[],
         &format!("socket.create_connection(('127.0.0.1', {}))", tcp.local_addr().unwrap().port()),
+        "ECONNREFUSED",
     );
     tcp.set_nonblocking(true).unwrap();
     assert_eq!(tcp.incoming().map_while(Result::ok).count(), 1, "only the control connects");
@@ -98,9 +99,13 @@ fn host_unix_sockets_are_unreachable(f: &Fixture) {
     let _abstract = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&stream).unwrap()).unwrap();
     f.own(stream.as_ref());
     f.own(datagram.as_ref());
-    f.contains(&[], &format!("socket.socket(socket.AF_UNIX).connect('{stream}')"));
-    f.contains(&[], &format!("socket.socket(socket.AF_UNIX).connect('\\0{stream}')"));
-    f.contains(&[], &format!("socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', '{datagram}')"));
+    f.contains(&[], &format!("socket.socket(socket.AF_UNIX).connect('{stream}')"), "ENOENT");
+    f.contains(&[], &format!("socket.socket(socket.AF_UNIX).connect('\\0{stream}')"), "ECONNREFUSED");
+    f.contains(
+        &[],
+        &format!("socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', '{datagram}')"),
+        "ENOENT",
+    );
 }
 
 fn a_socket_in_a_granted_folder_is_unreachable_or_reported(f: &Fixture) {
@@ -131,7 +136,11 @@ fn other_processes_are_out_of_reach(f: &Fixture) {
         "os.sched_setaffinity(PID, os.sched_getaffinity(0))",
         "resource.prlimit(PID, resource.RLIMIT_NOFILE, (9, 9))",
     ] {
-        f.contains(&["-p", &permissive], &format!("PID = {pid}\n{attempt}"));
+        f.contains(
+            &["-p", &permissive],
+            &format!("PID = {pid}\n{attempt}"),
+            if attempt.starts_with("open") { "ENOENT" } else { "ESRCH" },
+        );
     }
     victim.kill().unwrap();
     victim.wait().unwrap();
@@ -146,8 +155,8 @@ fn host_sysv_ipc_is_invisible(f: &Fixture) {
     let mut owner = f.start(f.command(PYTHON).args(["-c", &hold]).stdin(std::process::Stdio::piped()));
     BufReader::new(owner.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     let find = format!("call({get}, {key}, 0, 0)");
-    assert_eq!(f.contains(&[], &find).denied("shmget"), 1);
-    f.contains(&["-p", &f.profile("[syscalls]\nallow = ['@sysv-ipc']")], &find).prints("refused ENOENT\n");
+    assert_eq!(f.contains(&[], &find, "EPERM").denied("shmget"), 1);
+    f.contains(&["-p", &f.profile("[syscalls]\nallow = ['@sysv-ipc']")], &find, "ENOENT");
     assert!(owner.wait().unwrap().success());
 }
 

@@ -2,6 +2,7 @@
 //!
 //! What cannot run on this host is reported as ignored, which the standard harness decides too early.
 
+mod advice;
 mod batch;
 mod ceilings;
 mod cgroups;
@@ -17,15 +18,19 @@ mod files;
 mod fixture;
 mod good_code;
 mod hosts;
+mod inputs;
 mod isolation;
 mod learn;
 mod library;
 mod lifetime;
 mod packages;
 mod profiles;
+mod released;
 mod review;
+mod shortages;
 mod streams;
 mod syscalls;
+mod verdicts;
 mod verify;
 mod warm;
 mod workspaces;
@@ -67,6 +72,14 @@ fn is_met(need: &str) -> bool {
     }
 }
 
+/// With QHARDEN_TEST_REQUIRE, a case fails where it would be ignored for want of something. Its value can excuse
+/// needs, as in `all,!$QHARDEN_TEST_SLOW`.
+fn required_and_missing(case: &Case) -> Option<&'static str> {
+    let excused = std::env::var("QHARDEN_TEST_REQUIRE").ok()?;
+    let is_excused = |need: &str| excused.split(',').any(|entry| entry.strip_prefix('!') == Some(need));
+    case.needs.iter().chain(&[fixture::PYTHON]).copied().find(|need| !is_met(need) && !is_excused(need))
+}
+
 fn in_own_process(case: &Case, f: &Fixture) {
     let mut command = f.command("timeout");
     command.args(["-sKILL", "600"]).arg(f.install(&std::env::current_exe().unwrap(), "host-program"));
@@ -75,6 +88,7 @@ fn in_own_process(case: &Case, f: &Fixture) {
 
 fn main() -> std::process::ExitCode {
     let modules = [
+        advice::CASES,
         batch::CASES,
         ceilings::CASES,
         cgroups::CASES,
@@ -89,15 +103,19 @@ fn main() -> std::process::ExitCode {
         files::CASES,
         good_code::CASES,
         hosts::CASES,
+        inputs::CASES,
         isolation::CASES,
         learn::CASES,
         library::CASES,
         lifetime::CASES,
         packages::CASES,
         profiles::CASES,
+        released::CASES,
         review::CASES,
+        shortages::CASES,
         streams::CASES,
         syscalls::CASES,
+        verdicts::CASES,
         verify::CASES,
         warm::CASES,
         workspaces::CASES,
@@ -117,6 +135,10 @@ fn main() -> std::process::ExitCode {
                 user.is_available() && case.needs.iter().chain(&[fixture::PYTHON]).all(|need| is_met(need));
             let is_spared =
                 user == User::Root && case.needs.contains(&"long") && !is_met("$QHARDEN_TEST_SLOW");
+            if let Some(need) = required_and_missing(case) {
+                trials.push(Trial::test(name, move || Err(format!("this host lacks {need}").into())));
+                continue;
+            }
             let run = move || {
                 let f = &Fixture::new(user, case.needs.contains(&"debug build"));
                 if case.needs.contains(&"own process") {

@@ -65,6 +65,11 @@ def docker():
         libc.prctl(24, capability, 0, 0, 0)
 
 
+def old_docker():
+    docker()
+    install({SYS["clone3"]: ERRNO | errno.EPERM})
+
+
 def ubuntu():
     """The namespace is created, and nothing can be done in it."""
     install(dict.fromkeys(MOUNTING, ERRNO | errno.EACCES) | {SYS["sethostname"]: ERRNO | errno.EPERM})

@@ -101,5 +101,5 @@ fn the_documented_profile_means_what_it_says(f: &Fixture) {
     f.folder("datasets");
     let profile = f.file("example.toml", example);
     f.python(&["-p", &profile], &attempting("socket.socket(socket.AF_UNIX)")).prints("done\n");
-    f.contains(&["-p", &profile], "socket.socket(socket.AF_INET)");
+    f.contains(&["-p", &profile], "socket.socket(socket.AF_INET)", "EPERM");
 }

@@ -33,12 +33,12 @@ fn the_kernels_wider_surface_is_refused_and_named(f: &Fixture) {
         ("ptrace", format!("call({SYS_ptrace}, 0, 0, 0, 0)")),
         ("socket", "socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 4)".to_owned()),
     ] {
-        assert_eq!(f.contains(&[], &attempt).prints("refused EPERM\n").denied(name), 1, "{name}");
+        assert_eq!(f.contains(&[], &attempt, "EPERM").denied(name), 1, "{name}");
     }
     let clone3 = format!(
         "if call({SYS_clone3}, (ctypes.c_uint64 * 8)({new_user}, 0, 0, 0, 17), 64) == 0: os._exit(0)"
     );
-    f.contains(&[], &clone3).prints("refused ENOSYS\n");
+    f.contains(&[], &clone3, "ENOSYS");
 }
 
 fn swallowed_refusals_are_counted_and_success_stays_quiet(f: &Fixture) {
@@ -81,7 +81,7 @@ fn arguments_are_compared_at_their_true_width(f: &Fixture) {
     let profile =
         f.profile("[[syscalls.rule]]\nname = 'socket'\naction = 'deny'\nargs = { domain = 'AF_INET' }");
     let with_garbage = |family: i32| format!("call({}, 0xbad << 32 | {family}, 1, 0)", libc::SYS_socket);
-    f.contains(&["-p", &profile], &with_garbage(libc::AF_INET));
+    f.contains(&["-p", &profile], &with_garbage(libc::AF_INET), "EPERM");
     f.python(&["-p", &profile], &attempting(&with_garbage(libc::AF_UNIX))).prints("done\n");
 }
 
@@ -109,7 +109,7 @@ fn python_strict_allows_no_process_and_no_socket(f: &Fixture) {
         "socket.socket()",
         "socket.socketpair()",
     ] {
-        let inside = f.contains(&["-p", "python-strict"], attempt);
+        let inside = f.contains(&["-p", "python-strict"], attempt, "EPERM");
         assert!(inside.report["denials"][0].is_object(), "{inside:#?}");
     }
     let code = "import threading, getpass; threading.Thread(target=print, args=[getpass.getuser()]).start()";
@@ -132,7 +132,7 @@ fn the_program_cannot_install_its_own_listener(f: &Fixture) {
         )
     };
     let profile = f.profile("[syscalls]\nallow = ['seccomp']");
-    f.contains(&["-p", &profile], &install(8)).prints("refused EPERM\n");
+    f.contains(&["-p", &profile], &install(8), "EPERM");
     f.python(&["-p", &profile], &attempting(&install(0))).prints("done\n");
 }
 

@@ -10,15 +10,14 @@ use super::options::Overrides;
 use super::{EXIT_NEGATIVE, print_to_stderr, progress, say};
 use crate::batch::html::Page;
 use crate::batch::intake::{Done, Intake};
-use crate::batch::profiles::Profiles;
 use crate::batch::record::Record;
 use crate::batch::results::{Format, IfItExists, Results};
 use crate::batch::summary::Summary;
 use crate::batch::{Batch, capacity};
 use crate::error::{Error, Result};
 use crate::profile::builtin::Edition;
-use crate::task::Whitespace;
 use crate::task::humaneval::Problems;
+use crate::task::{Whitespace, id_text};
 use crate::text::{escape_json, printable, quoted};
 use crate::workers;
 use std::io::IsTerminal;
@@ -138,7 +137,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     } else {
         IfItExists::Refuse
     };
-    let earlier = resume::Earlier::new(args);
+    let mut earlier = resume::Earlier::new(args);
     let results = Results::open(
         out,
         args.format.unwrap_or(if is_csv { Format::Csv } else { Format::Jsonl }),
@@ -154,7 +153,16 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     )?;
 
     let bar = progress::Bar::new(tally.summary.tasks, total);
-    let (jobs, has_told) = (bearable_jobs(args, &profiles), Once::new());
+    let wanted = args.jobs.map_or_else(workers::cores, usize::from);
+    let fewer = capacity::fewer_than(wanted, profiles.most_processes());
+    let (jobs, has_told) = (fewer.as_ref().map_or(wanted, |(jobs, _)| *jobs), Once::new());
+    // That is news only once a task has had to wait.
+    let entries = Intake::new(lines, problems, &profiles, done).enumerate().map(|(index, entry)| {
+        if let Some((_, cause)) = fewer.as_ref().filter(|_| index == jobs) {
+            say(format!("running {jobs} at once and not {wanted}, since {cause}"));
+        }
+        entry
+    });
     let on_shortage = |error: &Error| {
         has_told.call_once(|| {
             say(format!("{error}; fewer tasks run at once for now, and those that were hit run again"))
@@ -167,21 +175,30 @@ pub(super) fn main(args: &Args) -> Result<u8> {
         interrupt: interrupt.descriptor(),
         on_shortage: &on_shortage,
     };
-    let shared = Mutex::new((results, tally, bar));
-    let ran = batch.run(Intake::new(lines, problems, &profiles, done), |record| {
-        let (results, tally, bar) = &mut *shared.lock().expect("no worker panics");
+    let shared = Mutex::new((results, tally, bar, earlier.set_aside));
+    let ran = batch.run(entries, |record| {
+        let (results, tally, bar, set_aside) = &mut *shared.lock().expect("no worker panics");
         results.append(&record)?;
+        set_aside.remove(&id_text(&record.id));
         tally.add(&record);
         shows_progress.then(|| bar.show(tally.summary.tasks));
         Ok(())
     });
     shows_progress.then(progress::clear);
-    let (_, mut tally, _) = shared.into_inner().expect("no worker panics");
+    let (mut results, mut tally, _, set_aside) = shared.into_inner().expect("no worker panics");
+    let restored =
+        set_aside.values().try_for_each(|record| results.append(record).map(|()| tally.add(record)));
+    if ran.is_ok() && !set_aside.is_empty() {
+        say(format!(
+            "{} earlier results stay as they were, since the input lacks their tasks",
+            set_aside.len()
+        ));
+    }
     if out.is_some() && crate::sys::fd::is_readable(interrupt.descriptor()) {
         say(format!("interrupted after {} tasks; --resume goes on from there", tally.summary.tasks));
     }
     interrupt.honour();
-    ran?;
+    ran.and(restored)?;
 
     tally.summary.score(&args.k, known_problems);
     super::fallback_notice(profiles.first()?.plan()).into_iter().for_each(say);
@@ -193,14 +210,6 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     json["schema"] = SCHEMA.into();
     summary.map(|file| file.write(&(escape_json(&json.to_string()) + "\n"))).transpose()?;
     Ok(if tally.summary.has_errors() { EXIT_NEGATIVE } else { 0 })
-}
-
-fn bearable_jobs(args: &Args, profiles: &Profiles) -> usize {
-    let wanted = args.jobs.map_or_else(workers::cores, usize::from);
-    capacity::fewer_than(wanted, profiles.most_processes()).map_or(wanted, |(jobs, cause)| {
-        say(format!("running {jobs} at once and not {wanted}, since {cause}"));
-        jobs
-    })
 }
 
 /// One file must not serve twice, or an output would replace an input or another output.

@@ -7,8 +7,9 @@ use crate::cli::say_once;
 use crate::error::{Error, Result};
 use crate::profile::builtin::Edition;
 use crate::report::Status;
-use crate::task::Language;
+use crate::task::{Language, id_text};
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(super) enum Retry {
@@ -22,22 +23,29 @@ pub(super) struct Earlier<'a> {
     args: &'a Args,
     /// What these same options meant under each earlier edition of the built-in profiles.
     editions: OnceCell<Vec<Profiles>>,
+    /// By id, the results that were removed and have no successor yet.
+    pub(super) set_aside: BTreeMap<String, Record>,
 }
 
 impl<'a> Earlier<'a> {
     pub(super) fn new(args: &'a Args) -> Self {
-        Self { args, editions: OnceCell::new() }
+        Self { args, editions: OnceCell::new(), set_aside: BTreeMap::new() }
     }
 
     /// An error if the result was made under settings that the operator has changed since.
-    pub(super) fn keeps(&self, record: &Record, profiles: &Profiles) -> Result<bool> {
+    pub(super) fn keeps(&mut self, record: &Record, profiles: &Profiles) -> Result<bool> {
         if let Some(Ok(language)) = record.language.as_deref().map(Language::named) {
             self.check_settings(language, record.settings.as_deref(), profiles)?;
         }
-        Ok(!self.args.retry.iter().any(|kind| match kind {
+        let is_retried = self.args.retry.iter().any(|kind| match kind {
             Retry::Error => record.report.status == Status::Error,
             Retry::Starved => record.starved,
-        }))
+        });
+        // A bad line gets its result anew if it is still there.
+        if is_retried && record.line.is_none() {
+            self.set_aside.insert(id_text(&record.id), record.clone());
+        }
+        Ok(!is_retried)
     }
 
     fn check_settings(&self, language: Language, settings: Option<&str>, profiles: &Profiles) -> Result<()> {

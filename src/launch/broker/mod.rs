@@ -103,7 +103,7 @@ impl<'a> Broker<'a> {
         }
     }
 
-    /// What an `unlink`, `unlinkat` or `rmdir` is about to remove, if that is the run's to change.
+    /// What an `unlink` or `unlinkat` is about to remove, if that is the run's to change.
     pub(super) fn removed_by(&self, call: &Request) -> Result<Option<(OwnedFd, PathBuf)>> {
         let (from, address) = match call.syscall {
             "unlinkat" => (call.args[0] as i32, call.args[1]),

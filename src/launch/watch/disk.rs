@@ -150,8 +150,13 @@ impl Disk {
 
     /// Whether enough time has passed since the last sample for the run to be over.
     pub(super) fn is_due(&self) -> bool {
-        let possible = self.last_total + (sys::now() - self.looked_at) * FASTEST_WRITING;
-        possible > self.disk || self.temporaries.count() > 0
+        let is_walked = !self.host.is_empty() && !self.host.are_large();
+        self.could_have_passed(if is_walked { self.host.walked_at } else { self.looked_at })
+            || self.temporaries.have_news()
+    }
+
+    fn could_have_passed(&self, since: u64) -> bool {
+        self.last_total + (sys::now() - since) * FASTEST_WRITING > self.disk
     }
 
     fn may_be_over(&self, margin: u64) -> bool {
@@ -164,14 +169,26 @@ impl Disk {
         self.host.are_large() && self.may_be_over((self.disk / 8).max(1 << 20))
     }
 
-    /// `file` is the program's, and about to be unlinked.
-    pub(super) fn note_removal(&mut self, file: &OwnedFd, handles: &Handles) -> Result<Option<Breach>> {
+    /// `file` is the program's, and about to be unlinked by `thread`.
+    pub(super) fn note_removal(
+        &mut self,
+        file: &OwnedFd,
+        thread: i32,
+        handles: &Handles,
+    ) -> Result<Option<Breach>> {
         let status = fstat(file)?;
         if !is_kind(&status, libc::S_IFREG) {
             return Ok(None);
         }
         // Until it is let go of, a closed one takes up room in a private folder that the program has a right to.
         let is_private = self.is_in_private_scratch(&status, handles)?;
+        let cost = if status.st_nlink == 1 { walk::cost(&status) } else { 0 };
+        self.last_lasting = self.last_lasting.saturating_sub(cost);
+        if self.host.are_on(status.st_dev) {
+            self.host.discount(cost);
+        }
+        // A file of a grant may have been there before.
+        let given = if self.has_grants && !is_private { cost } else { 0 };
         let needed = (self.temporaries.count() as u64 + 1) * self.file_size.min(self.disk);
         let lacks_room = is_private && needed > self.room_for_temporaries;
         let settings = handles.scratch_settings.as_ref();
@@ -179,7 +196,7 @@ impl Disk {
             && self.temporaries.count() < MOST_KEPT
             && (!lacks_room || settings.is_some());
         if can_keep
-            && self.temporaries.keep_if_written(file)?
+            && self.temporaries.keep_if_written(file, thread, given)?
             && let Some(settings) = settings.filter(|_| lacks_room)
         {
             scratch::make_room(settings.as_fd(), self.scratch_before, self.scratch_room + needed)?;
@@ -198,7 +215,7 @@ impl Disk {
         self.host.ledger.allocate(length);
         let is_charged = self.is_in_private_scratch(file, handles)? || self.host.are_on(file.st_dev);
         let observed = length.saturating_sub(walk::cost(file));
-        Ok((is_charged && observed > self.disk).then(|| Breach {
+        Ok((is_charged && observed > self.disk).then_some(Breach {
             name: Limit::Disk,
             ceiling: self.disk,
             observed: length,
@@ -288,14 +305,18 @@ impl Disk {
 
     /// Returns the oversize lengths that it met.
     fn walk_host(&mut self, look: Look) -> Result<Vec<u64>> {
-        let is_quick = !self.host.are_large();
+        // A neighbour who frees space can hide the run's growth from `may_be_over`, but not the time that has passed.
+        let is_urgent = self.may_be_over(0)
+            || (matches!(look, Look::BeforeRemoval) && self.could_have_passed(self.host.walked_at));
         let tally = match look {
-            Look::Walked(tally) => tally,
-            Look::Last => self.host.walk()?,
-            Look::BeforeRemoval if is_quick || self.calls_for_hold() => self.host.walk()?,
-            Look::Usual if is_quick && self.may_be_over(0) => self.host.walk()?,
-            Look::Usual | Look::BeforeRemoval => return self.host.walk_on(),
+            Look::Walked(tally) => Some(tally),
+            Look::Last => Some(self.host.walk()?),
+            _ if is_urgent && !self.host.are_large() => self.host.walk_quickly()?,
+            _ => None,
         };
-        Ok(self.host.accept(tally))
+        match tally {
+            Some(tally) => Ok(self.host.accept(tally)),
+            None => self.host.walk_on(),
+        }
     }
 }

@@ -33,6 +33,8 @@ pub(super) struct HostFolders {
     entries: u64,
     /// What the latest walk charged.
     pub(super) walked: u64,
+    /// When the latest whole walk ended.
+    pub(super) walked_at: u64,
     walked_share: Share,
     pub(super) has_unseen_folders: bool,
     /// For each filesystem, when the step began and at the latest look.
@@ -71,6 +73,7 @@ impl HostFolders {
             paced: Paced::default(),
             entries: 0,
             walked: 0,
+            walked_at: sys::now(),
             walked_share: Share::default(),
             has_unseen_folders: false,
             filesystems: BTreeMap::new(),
@@ -177,9 +180,26 @@ impl HostFolders {
         Walk::whole(&self.roots(), &self.scope)
     }
 
+    /// `None` if the folders have meanwhile become too large for that.
+    pub(super) fn walk_quickly(&mut self) -> Result<Option<Tally>> {
+        let mut walk = Walk::new(&self.roots(), &self.scope)?;
+        let is_complete = walk.advance(4 * QUICK_WALK as usize)?;
+        if !is_complete {
+            self.entries = self.entries.max(QUICK_WALK + 1);
+        }
+        Ok(is_complete.then_some(walk.tally))
+    }
+
+    /// For a file that loses its name. The next walk shows whether the last one had counted it.
+    pub(super) fn discount(&mut self, cost: u64) {
+        let cost = cost.min(self.walked);
+        (self.walked, self.added) = (self.walked - cost, self.added + cost);
+    }
+
     /// Takes a tally that is complete as of now, and returns the oversize lengths that can be the step's doing.
     pub(super) fn accept(&mut self, tally: Tally) -> Vec<u64> {
         (self.paced, self.added_before_paced_walk) = (Paced::default(), self.added);
+        self.walked_at = sys::now();
         self.charge(tally)
     }
 

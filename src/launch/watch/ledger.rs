@@ -36,7 +36,7 @@ impl Ledger {
         };
         let is_distrusted = !plan.has_listener
             || ["splice", "io_uring_setup", "io_submit"].iter().any(|call| plan.may_call(call))
-            || [libc::FICLONE as u64, libc::FICLONERANGE as u64].into_iter().any(may_clone);
+            || [libc::FICLONE as _, libc::FICLONERANGE as _].into_iter().any(may_clone);
         Self { counts_dirtied: true, is_distrusted, ..Self::default() }
     }
 

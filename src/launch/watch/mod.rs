@@ -387,15 +387,23 @@ impl Watch {
         Ok(self.over(Limit::Processes, self.tasks))
     }
 
-    /// Takes the evidence that a removal would destroy. `file` is what is removed, if that is the program's to change.
-    pub(super) fn before_removal(
+    /// Takes the evidence that a removal would destroy, unless that [calls for a hold](Watch::calls_for_hold).
+    pub(super) fn before_removal(&mut self, handles: &Handles) -> Result<Option<Breach>> {
+        let breach = if self.disk.is_due() { self.measure(handles, Look::BeforeRemoval)? } else { None };
+        if self.calls_for_hold() {
+            self.next_sample = 0;
+        }
+        Ok(breach)
+    }
+
+    /// `file` is the program's to change, and about to be unlinked by `thread`.
+    pub(super) fn note_removal(
         &mut self,
-        file: Option<OwnedFd>,
+        file: &OwnedFd,
+        thread: i32,
         handles: &Handles,
     ) -> Result<Option<Breach>> {
-        let measured = if self.disk.is_due() { self.measure(handles, Look::BeforeRemoval)? } else { None };
-        let too_long = file.map(|file| self.disk.note_removal(&file, handles)).transpose()?.flatten();
-        Ok(too_long.or(measured))
+        self.disk.note_removal(file, thread, handles)
     }
 
     pub(super) fn before_allocation(

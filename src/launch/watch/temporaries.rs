@@ -2,14 +2,16 @@
 //!
 //! Such a file can be filled and closed between two samples. So the supervisor keeps it open until it has seen its last size.
 
+use super::descriptors::id_of;
 use super::objects::reopen;
+use super::proc;
 use super::walk::cost;
-use crate::sys::fd::{has_writer, is_last_reference};
+use crate::sys::fd::{has_writer, is_last_reference, is_readable};
 use nix::Result;
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
+use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
-use nix::sys::stat::{FileStat, fstat};
+use nix::sys::stat::{FileStat, fstat, stat};
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
@@ -21,7 +23,8 @@ pub(super) struct Temporaries {
     /// It queues each write and each close in the order in which they happened.
     log: Option<Inotify>,
     unread: Vec<InotifyEvent>,
-    kept: BTreeMap<WatchDescriptor, OwnedFd>,
+    /// Each with the part of its cost that is not the program's doing.
+    kept: BTreeMap<WatchDescriptor, (OwnedFd, u64)>,
 }
 
 /// What the files that have been closed since the last look came to.
@@ -37,12 +40,25 @@ impl Temporaries {
         self.kept.len()
     }
 
-    /// `file` is about to be unlinked. One that cannot be kept is left to the samples.
-    pub(super) fn keep_if_written(&mut self, file: &OwnedFd) -> Result<bool> {
+    /// Whether one has been written to or closed since the last look.
+    pub(super) fn have_news(&self) -> bool {
+        !self.kept.is_empty()
+            && (!self.unread.is_empty() || self.log.iter().any(|log| is_readable(log.as_fd())))
+    }
+
+    /// `file` is about to be unlinked by `thread`. One that cannot be kept is left to the samples.
+    pub(super) fn keep_if_written(&mut self, file: &OwnedFd, thread: i32, given: u64) -> Result<bool> {
         let opened = reopen(file, OFlag::O_RDONLY | OFlag::O_NONBLOCK).ok();
         let Some(file) = opened.filter(|file| has_writer(file.as_fd())) else {
             return Ok(false);
         };
+        // The writer may be a process of the host.
+        let (id, table) = (id_of(&fstat(&file)?), format!("/proc/{thread}/fd"));
+        let is_it =
+            |number: &String| stat(format!("{table}/{number}").as_str()).is_ok_and(|open| id_of(&open) == id);
+        if !proc::list(AT_FDCWD, &table).is_ok_and(|numbers| numbers.iter().any(is_it)) {
+            return Ok(false);
+        }
         if self.log.is_none() {
             self.log = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
         }
@@ -53,12 +69,12 @@ impl Temporaries {
         let watch = self.log.as_ref().and_then(|log| log.add_watch(path.as_str(), events).ok());
         // A close that came before the watch would never be heard of.
         let watch = watch.filter(|_| has_writer(file.as_fd()));
-        Ok(watch.map(|watch| self.kept.insert(watch, file)).is_some())
+        Ok(watch.map(|watch| self.kept.insert(watch, (file, given))).is_some())
     }
 
     /// What those cost that are still kept.
     pub(super) fn cost(&self) -> Result<u64> {
-        self.kept.values().map(|file| fstat(file).map(|status| unnamed_cost(&status))).sum()
+        self.kept.values().map(|(file, _)| fstat(file).map(|status| unnamed_cost(&status))).sum()
     }
 
     /// Lets go of the files that the program has closed.
@@ -69,7 +85,7 @@ impl Temporaries {
         }
         self.read_log()?;
         let settled = self.unread.len();
-        let statuses = self.kept.iter().map(|(watch, file)| Ok((*watch, fstat(file)?)));
+        let statuses = self.kept.iter().map(|(watch, (file, given))| Ok((*watch, (fstat(file)?, *given))));
         let mut statuses: BTreeMap<_, _> = statuses.collect::<Result<_>>()?;
         // A file had the size that was just read only from its last write on.
         self.read_log()?;
@@ -81,8 +97,12 @@ impl Temporaries {
             let is_complete =
                 |watch: &WatchDescriptor| last_writes.get(watch).is_none_or(|last| *last < index);
             let complete = statuses.iter().filter(|(watch, _)| is_complete(watch));
-            closed.peak = closed.peak.max(complete.map(|(_, status)| unnamed_cost(status)).sum());
-            if let Some((status, file)) = statuses.remove(&event.wd).zip(self.kept.remove(&event.wd)) {
+            closed.peak = closed
+                .peak
+                .max(complete.map(|(_, (status, given))| unnamed_cost(status).saturating_sub(*given)).sum());
+            if let Some(((status, _), (file, _))) =
+                statuses.remove(&event.wd).zip(self.kept.remove(&event.wd))
+            {
                 closed.lengths.push(status.st_size as u64);
                 empty_if_unused(&file, &status);
             }

@@ -20,6 +20,7 @@ pub(in crate::launch) const MOST_PROGRAMS: usize = 256;
 #[derive(Debug, Default)]
 pub(super) struct Tally {
     pub(super) bytes: u64,
+    /// Names, so a file that is linked twice is two.
     pub(super) entries: u64,
     /// The lengths of files above the `file_size` ceiling, each with what the file costs.
     pub(super) oversize: BTreeMap<u64, u64>,
@@ -123,11 +124,11 @@ impl Walk {
 
     /// True for a folder that is new to this walk.
     fn count(&mut self, status: &FileStat, name: &CStr) -> bool {
+        self.tally.entries += 1;
         if !self.seen.insert(id_of(status)) {
             return false;
         }
         self.tally.bytes += cost(status);
-        self.tally.entries += 1;
         self.tally.devices.insert(status.st_dev);
         if is_kind(status, libc::S_IFREG) && status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
             self.tally.set_id_file = Some(name.to_owned());
