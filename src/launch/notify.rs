@@ -109,6 +109,10 @@ impl<'a> Notified<'a> {
         );
         match guards::responses(&self.step.guards, syscall, &call.args).next() {
             _ if call.is_foreign_to(Arch::NATIVE) => denial,
+            // It would be allowed, and the first watch refused.
+            None if syscall.starts_with("inotify_init") && self.plan.confinement.is_some() => {
+                Denial { fix: denials::needs_namespace(syscall).fix, ..denial }
+            }
             Some(Response::Broker(Errand::Shared)) => {
                 Denial { fix: denials::needs_namespace(syscall).fix, ..denial }
             }

@@ -174,20 +174,24 @@ pub(crate) fn parse_cpus(text: &str) -> Result<u32, String> {
     count.map(|count| (count * 1000.0).round() as u32).ok_or_else(wrong)
 }
 
-/// Replaces `{memory_mib}`, `{memory_mib*FACTOR}` and `{memory_mib+MIB}` by whole mebibytes, of at least one. A runtime
-/// that collects garbage must be told how much it may use.
+/// Replaces `{memory_mib}` by the ceiling in whole mebibytes, for a runtime that collects garbage. From left to right,
+/// `*N` in it scales that, `+N` raises it and `<N` caps it.
 pub(crate) fn with_memory(text: &str, ceiling: u64) -> String {
     const START: &str = "{memory_mib";
-    let mebibytes = (ceiling >> 20) as f64;
-    let number = |text: &str| text.trim().parse::<f64>().ok().filter(|number| (0.0..1e9).contains(number));
+    const SIGNS: [char; 3] = ['*', '+', '<'];
     let filled = |piece: &str| {
-        let (change, rest) = piece.split_once('}')?;
-        let value = match change.trim_start().split_at_checked(1) {
-            None if change.is_empty() => mebibytes,
-            Some(("*", factor)) => mebibytes * number(factor)?,
-            Some(("+", more)) => mebibytes + number(more)?,
-            _ => return None,
-        };
+        let (changes, rest) = piece.split_once('}')?;
+        let mut numbers = changes.split(SIGNS).map(str::trim);
+        numbers.next().filter(|before| before.is_empty())?;
+        let mut value = (ceiling >> 20) as f64;
+        for (sign, number) in changes.matches(SIGNS).zip(numbers) {
+            let number = number.parse::<f64>().ok().filter(|number| (0.0..1e9).contains(number))?;
+            value = match sign {
+                "*" => value * number,
+                "+" => value + number,
+                _ => value.min(number),
+            };
+        }
         Some(format!("{}{rest}", (value as u64).max(1)))
     };
     let mut pieces = text.split(START);
@@ -199,8 +203,7 @@ pub(crate) fn with_memory(text: &str, ceiling: u64) -> String {
 mod tests {
     #[test]
     fn the_memory_ceiling_is_filled_in_and_other_text_stays() {
-        let text =
-            "-a={memory_mib}m {memory_mib*0.25}{memory_mib + 8} {memory_mib*0} {memory_mib-1} {memory_mib";
-        assert_eq!(super::with_memory(text, 512 << 20), "-a=512m 128520 1 {memory_mib-1} {memory_mib");
+        let text = "-a={memory_mib}m {memory_mib*0.25}{memory_mib + 8}/{memory_mib*2+1<999} {memory_mib*0} {memory_mib-1} {memory_mib";
+        assert_eq!(super::with_memory(text, 512 << 20), "-a=512m 128520/999 1 {memory_mib-1} {memory_mib");
     }
 }

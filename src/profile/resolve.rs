@@ -164,7 +164,10 @@ fn command(policy: &Policy, source: &Source, words: &[Text]) -> Result<Vec<Strin
             return Err(source.error(word, format!("unknown placeholder {}{hint}", quoted(text))));
         }
         if with_memory(text, 0).contains("{memory_mib") {
-            return Err(source.error(word, "write {memory_mib}, {memory_mib*FACTOR} or {memory_mib+MIB}"));
+            return Err(source.error(
+                word,
+                "write {memory_mib}, with any of *FACTOR, +MIB and <MIB, as in {memory_mib*0.5<2048}",
+            ));
         }
         if text.contains("{interpreter}") && policy.interpreter.is_none() {
             return Err(source.error(word, "{interpreter} needs `interpreter` under [run]"));

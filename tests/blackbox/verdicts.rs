@@ -11,7 +11,7 @@ crate::cases![
     what_a_neighbour_writes_is_not_the_runs,
     writes_that_no_counter_shows_are_charged,
     a_large_grant_is_measured_with_the_run_held_still,
-    a_file_that_the_host_writes_to_can_be_removed,
+    removing_a_file_of_the_hosts_costs_nothing,
     orphans_cannot_keep_init_from_its_deadline,
     a_wait_in_c_is_not_interrupted_by_its_own_child: "/usr/bin/cc",
     a_mapped_file_is_not_memory,
@@ -116,7 +116,7 @@ fn a_large_grant_is_measured_with_the_run_held_still(f: &Fixture) {
     }
 }
 
-fn a_file_that_the_host_writes_to_can_be_removed(f: &Fixture) {
+fn removing_a_file_of_the_hosts_costs_nothing(f: &Fixture) {
     let log = f.file("shared/log", "");
     let mut writer = std::fs::File::options().append(true).open(&log).unwrap();
     let code = format!("os.unlink('{log}')\nwhile not os.listdir('{}'): time.sleep(0.01)", f.path("shared"));
@@ -131,6 +131,14 @@ fn a_file_that_the_host_writes_to_can_be_removed(f: &Fixture) {
         under(f, "--rw shared --disk 4MiB --wall-time 1m", &code)
     });
     ran.is(0, "ok");
+
+    let input = f.file("shared/input", vec![1; 8 << 20]);
+    under(
+        f,
+        "--rw shared --disk 4MiB",
+        &format!("file = open('{input}', 'r+b'); os.unlink('{input}'); time.sleep(0.2)"),
+    )
+    .is(0, "ok");
 }
 
 fn orphans_cannot_keep_init_from_its_deadline(f: &Fixture) {

@@ -80,6 +80,11 @@ impl<'a> Descriptors<'a> {
         Ok(false)
     }
 
+    /// Has the next inspection look again.
+    pub(super) fn forget(&mut self) {
+        self.inspected = None;
+    }
+
     pub(super) fn inspect(&mut self) -> Result<&Inspected> {
         if let Some(inspected) = self.inspected.take() {
             return Ok(self.inspected.insert(inspected));

@@ -2,9 +2,9 @@
 //!
 //! A private scratch folder is a filesystem, which counts itself. Folders of the host are walked.
 
-use super::descriptors::{Descriptors, is_kind};
+use super::descriptors::{Descriptors, FileId, Inspected, id_of, is_kind};
 use super::host_folders::HostFolders;
-use super::temporaries::{MOST_KEPT, Temporaries};
+use super::temporaries::{Closed, MOST_KEPT, Temporaries};
 use super::walk::{self, Paced, Scope, Tally, Walk};
 use super::{Given, Handles};
 use crate::child::scratch;
@@ -16,7 +16,7 @@ use crate::sys;
 use nix::Result;
 use nix::sys::resource::Resource;
 use nix::sys::stat::{FileStat, fstat};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// How many bytes a program could add in a nanosecond.
@@ -32,6 +32,15 @@ pub(super) enum Look {
     Walked(Tally),
     /// No process is left.
     Last,
+}
+
+/// What a sample has found on the host's filesystems.
+#[derive(Default)]
+struct OnHost {
+    charged: u64,
+    /// What the files cost that are open and have no name.
+    unnamed: u64,
+    is_partly_hidden: bool,
 }
 
 pub(super) struct Disk {
@@ -159,14 +168,11 @@ impl Disk {
         self.last_total + (sys::now() - since) * FASTEST_WRITING > self.disk
     }
 
-    fn may_be_over(&self, margin: u64) -> bool {
-        self.last_total.saturating_sub(self.host.walked) + self.host.possible() > self.disk + margin
-    }
-
     /// A walk of large folders is too slow to follow a program that writes on. The margin spares one that stays just below
     /// its ceiling from being held at every write.
     pub(super) fn calls_for_hold(&self) -> bool {
-        self.host.are_large() && self.may_be_over((self.disk / 8).max(1 << 20))
+        let possible = self.last_total.saturating_sub(self.host.walked) + self.host.possible();
+        self.host.are_large() && possible > self.disk + (self.disk / 8).max(1 << 20)
     }
 
     /// `file` is the program's, and about to be unlinked by `thread`.
@@ -240,16 +246,15 @@ impl Disk {
         look: Look,
     ) -> Result<Option<Breach>> {
         // A temporary file that is closed just now must not be counted beside what is written after it.
-        let (mut lengths, mut in_temporaries) = (Vec::new(), 0);
+        let mut closed = Closed::default();
         let (private, may_be_oversize) = loop {
             let (kept, growth) = (self.temporaries.count(), self.private_growth(handles)?);
-            let closed = self.temporaries.release_closed()?;
-            lengths.extend(closed.lengths);
-            in_temporaries = in_temporaries.max(closed.peak);
+            self.temporaries.release_closed(&mut closed)?;
             if self.temporaries.count() == kept {
                 break growth;
             }
         };
+        let mut lengths = closed.lengths;
         let (roots, scope) = (self.private_roots(handles), self.private_scope());
         let has_files = |root: &BorrowedFd| !scratch::usage(*root).is_ok_and(|(_, files)| files <= 1);
         let tally = match look {
@@ -258,36 +263,30 @@ impl Disk {
             _ => None,
         };
         lengths.extend(tally.into_iter().flat_map(|tally| tally.oversize.into_keys()));
-        if !self.host.is_empty() {
-            self.host
-                .look_at_filesystems(self.file_size * descriptors.as_ref().map_or(0, |all| all.holders()))?;
-            lengths.extend(self.walk_host(look)?);
+        let mut descriptors = descriptors.filter(|_| may_be_oversize || !self.host.is_empty());
+        if let Some(descriptors) = &mut descriptors {
+            lengths.extend(descriptors.inspect()?.unnamed_files().map(|status| status.st_size as u64));
         }
-
-        let (mut unnamed, mut is_partly_hidden) = (0, self.host.has_unseen_folders);
-        if let Some(descriptors) = descriptors.filter(|_| may_be_oversize || !self.host.is_empty()) {
-            for status in descriptors.inspect()?.unnamed_files() {
-                lengths.push(status.st_size as u64);
-                unnamed += if self.host.are_on(status.st_dev) { walk::cost(status) } else { 0 };
-            }
-            if self.carried + private + self.host.unseen > self.disk {
-                is_partly_hidden |= descriptors.hide_files_on(|device| self.host.are_on(device))?;
-            }
-        }
-        let unseen = if is_partly_hidden { self.host.unseen } else { 0 };
-        let total = self.carried + private + unseen.max(self.host.walked + unnamed);
+        let own = self.carried + private;
+        let on_host = match self.host.is_empty() {
+            true => OnHost::default(),
+            false => self.sample_host(own, descriptors, look, &mut lengths)?,
+        };
+        let total = own + on_host.charged;
 
         // What was there both before and after those files was there beside them.
         let lasting = total.saturating_sub(self.temporaries.cost()?);
-        let highest =
-            total.max(in_temporaries + lasting.min(std::mem::replace(&mut self.last_lasting, lasting)));
+        let highest = total
+            .max(closed.peak)
+            .max(closed.recent_peak + lasting.min(std::mem::replace(&mut self.last_lasting, lasting)));
         self.peak = self.peak.max(highest);
-        self.is_growing = total > std::mem::replace(&mut self.last_total, total);
+        let likely = total.max(own + self.host.walked + on_host.unnamed);
+        self.is_growing = likely > std::mem::replace(&mut self.last_total, likely);
         self.looked_at = sys::now();
 
         // Others can write to a granted folder too.
-        let certain = (!self.has_grants && !is_partly_hidden && total > self.disk)
-            || self.carried + in_temporaries.max(private + unnamed) > self.disk;
+        let certain = (!self.has_grants && !on_host.is_partly_hidden && total > self.disk)
+            || self.carried + closed.peak.max(private + on_host.unnamed) > self.disk;
         let over = Breach { name: Limit::Disk, ceiling: self.disk, observed: highest, certain };
         Ok(self.oversize(lengths).or((highest > self.disk).then_some(over)))
     }
@@ -303,10 +302,19 @@ impl Disk {
         Ok((growth, bytes.max(scratch::usage(shared_memory)?.0) > self.file_size))
     }
 
-    /// Returns the oversize lengths that it met.
-    fn walk_host(&mut self, look: Look) -> Result<Vec<u64>> {
-        // A neighbour who frees space can hide the run's growth from `may_be_over`, but not the time that has passed.
-        let is_urgent = self.may_be_over(0)
+    /// `own` is what the step uses elsewhere. `lengths` gets those of the oversize files that a walk meets.
+    fn sample_host(
+        &mut self,
+        own: u64,
+        mut descriptors: Option<&mut Descriptors>,
+        look: Look,
+        lengths: &mut Vec<u64>,
+    ) -> Result<OnHost> {
+        self.host
+            .look_at_filesystems(self.file_size * descriptors.as_ref().map_or(0, |all| all.holders()))?;
+        let mut files = self.unnamed_on_host(descriptors.as_deref_mut())?;
+        // A neighbour who frees space can hide the run's growth from `possible`, but not the time that has passed.
+        let is_urgent = own + self.host.possible() + files.values().sum::<u64>() > self.disk
             || (matches!(look, Look::BeforeRemoval) && self.could_have_passed(self.host.walked_at));
         let tally = match look {
             Look::Walked(tally) => Some(tally),
@@ -314,9 +322,33 @@ impl Disk {
             _ if is_urgent && !self.host.are_large() => self.host.walk_quickly()?,
             _ => None,
         };
-        match tally {
-            Some(tally) => Ok(self.host.accept(tally)),
-            None => self.host.walk_on(),
+        let is_fresh = tally.is_some();
+        lengths.extend(match tally {
+            Some(tally) => self.host.accept(tally),
+            None => self.host.walk_on()?,
+        });
+        // Only what was open both before and after a walk adds to it. An older walk may have met the same files by
+        // name, and a fresh one is called for as soon as they matter.
+        if is_fresh && !files.is_empty() {
+            descriptors.as_deref_mut().into_iter().for_each(Descriptors::forget);
+            let after = self.unnamed_on_host(descriptors.as_deref_mut())?;
+            files.retain(|id, _| after.contains_key(id));
         }
+        let unnamed = files.values().sum::<u64>().saturating_sub(self.host.freed);
+        let seen = if is_fresh { self.host.walked + unnamed } else { self.host.walked };
+
+        let mut is_partly_hidden = self.host.has_unseen_folders;
+        if let Some(descriptors) = descriptors.filter(|_| own + self.host.unseen > self.disk) {
+            is_partly_hidden |= descriptors.hide_files_on(|device| self.host.are_on(device))?;
+        }
+        let unseen = if is_partly_hidden { self.host.unseen } else { 0 };
+        Ok(OnHost { charged: seen.max(unseen), unnamed, is_partly_hidden })
+    }
+
+    fn unnamed_on_host(&self, descriptors: Option<&mut Descriptors>) -> Result<HashMap<FileId, u64>> {
+        let files =
+            descriptors.map(Descriptors::inspect).transpose()?.into_iter().flat_map(Inspected::unnamed_files);
+        let on_host = files.filter(|status| self.host.are_on(status.st_dev));
+        Ok(on_host.map(|status| (id_of(status), walk::cost(status))).collect())
     }
 }

@@ -33,6 +33,8 @@ pub(super) struct HostFolders {
     entries: u64,
     /// What the latest walk charged.
     pub(super) walked: u64,
+    /// By how much it found the folders smaller than before the step.
+    pub(super) freed: u64,
     /// When the latest whole walk ended.
     pub(super) walked_at: u64,
     walked_share: Share,
@@ -73,6 +75,7 @@ impl HostFolders {
             paced: Paced::default(),
             entries: 0,
             walked: 0,
+            freed: 0,
             walked_at: sys::now(),
             walked_share: Share::default(),
             has_unseen_folders: false,
@@ -216,7 +219,7 @@ impl HostFolders {
         let growth = tally.bytes.saturating_sub(self.before.bytes);
         let new_entries = tally.entries.saturating_sub(self.before.entries) * SMALLEST_FILE;
         let at_most = self.walked_share.at_most(growth, &self.ledger).saturating_add(new_entries);
-        self.walked = growth.min(at_most);
+        (self.walked, self.freed) = (growth.min(at_most), self.before.bytes.saturating_sub(tally.bytes));
         self.added_before_walk = self.added_before_paced_walk;
         (self.entries, self.has_unseen_folders) = (tally.entries, tally.unseen > 0);
         let can_be_ours = |cost: u64| cost.min(growth) <= at_most;

@@ -12,7 +12,8 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use nix::sys::stat::{FileStat, fstat, stat};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 /// Each takes one of the supervisor's descriptors.
@@ -22,16 +23,33 @@ pub(crate) const MOST_KEPT: usize = 32;
 pub(super) struct Temporaries {
     /// It queues each write and each close in the order in which they happened.
     log: Option<Inotify>,
-    unread: Vec<InotifyEvent>,
-    /// Each with the part of its cost that is not the program's doing.
-    kept: BTreeMap<WatchDescriptor, (OwnedFd, u64)>,
+    /// How many of its events have been read, which serves as the time.
+    now: u64,
+    kept: BTreeMap<WatchDescriptor, Kept>,
+    /// The latest that were closed while others were still open.
+    closed: VecDeque<Life>,
 }
 
-/// What the files that have been closed since the last look came to.
+struct Kept {
+    file: OwnedFd,
+    /// The part of its cost that is not the program's doing.
+    given: u64,
+    last_written: u64,
+}
+
+/// When a file had its last size, and what that cost.
+struct Life {
+    span: RangeInclusive<u64>,
+    cost: u64,
+}
+
+/// What the files that have been closed came to.
 #[derive(Default)]
 pub(super) struct Closed {
     pub(super) lengths: Vec<u64>,
-    /// The most that they, and those still open, cost at one time.
+    /// The most that they cost together since the last look.
+    pub(super) recent_peak: u64,
+    /// The same at any time.
     pub(super) peak: u64,
 }
 
@@ -42,8 +60,7 @@ impl Temporaries {
 
     /// Whether one has been written to or closed since the last look.
     pub(super) fn have_news(&self) -> bool {
-        !self.kept.is_empty()
-            && (!self.unread.is_empty() || self.log.iter().any(|log| is_readable(log.as_fd())))
+        !self.kept.is_empty() && self.log.iter().any(|log| is_readable(log.as_fd()))
     }
 
     /// `file` is about to be unlinked by `thread`. One that cannot be kept is left to the samples.
@@ -69,60 +86,53 @@ impl Temporaries {
         let watch = self.log.as_ref().and_then(|log| log.add_watch(path.as_str(), events).ok());
         // A close that came before the watch would never be heard of.
         let watch = watch.filter(|_| has_writer(file.as_fd()));
-        Ok(watch.map(|watch| self.kept.insert(watch, (file, given))).is_some())
+        Ok(watch
+            .map(|watch| self.kept.insert(watch, Kept { file, given, last_written: self.now + 1 }))
+            .is_some())
     }
 
     /// What those cost that are still kept.
     pub(super) fn cost(&self) -> Result<u64> {
-        self.kept.values().map(|(file, _)| fstat(file).map(|status| unnamed_cost(&status))).sum()
+        self.kept.values().map(|kept| fstat(&kept.file).map(|status| cost(&status))).sum()
     }
 
-    /// Lets go of the files that the program has closed.
-    pub(super) fn release_closed(&mut self) -> Result<Closed> {
-        let mut closed = Closed::default();
-        if self.kept.is_empty() {
-            return Ok(closed);
-        }
-        self.read_log()?;
-        let settled = self.unread.len();
-        let statuses = self.kept.iter().map(|(watch, (file, given))| Ok((*watch, (fstat(file)?, *given))));
-        let mut statuses: BTreeMap<_, _> = statuses.collect::<Result<_>>()?;
-        // A file had the size that was just read only from its last write on.
-        self.read_log()?;
-        let events = self.unread.iter().enumerate();
-        let writes = events.clone().filter(|(_, event)| event.mask.contains(AddWatchFlags::IN_MODIFY));
-        let last_writes: BTreeMap<_, _> = writes.map(|(index, event)| (event.wd, index)).collect();
-        let is_end = |event: &InotifyEvent| event.mask.contains(AddWatchFlags::IN_CLOSE_WRITE);
-        for (index, event) in events.take(settled).filter(|(_, event)| is_end(event)) {
-            let is_complete =
-                |watch: &WatchDescriptor| last_writes.get(watch).is_none_or(|last| *last < index);
-            let complete = statuses.iter().filter(|(watch, _)| is_complete(watch));
-            closed.peak = closed
-                .peak
-                .max(complete.map(|(_, (status, given))| unnamed_cost(status).saturating_sub(*given)).sum());
-            if let Some(((status, _), (file, _))) =
-                statuses.remove(&event.wd).zip(self.kept.remove(&event.wd))
-            {
-                closed.lengths.push(status.st_size as u64);
-                empty_if_unused(&file, &status);
-            }
-        }
-        if self.unread.iter().any(|event| event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW)) {
-            self.kept.clear();
-        }
-        self.unread.drain(..settled);
-        Ok(closed)
-    }
-
-    fn read_log(&mut self) -> Result<()> {
+    /// Lets go of the files that the program has closed, and adds to `found` what they came to.
+    pub(super) fn release_closed(&mut self, found: &mut Closed) -> Result<()> {
         /// The kernel's own queue is about this long. A program must not keep the supervisor reading.
-        const MOST_EVENTS: usize = 1 << 15;
-        let most = self.unread.len() + MOST_EVENTS;
-        while let Some(log) = self.log.as_ref().filter(|_| self.unread.len() < most) {
+        const MOST_EVENTS: u64 = 1 << 15;
+        let before = self.now;
+        while let Some(log) = self.log.as_ref().filter(|_| self.now - before < MOST_EVENTS) {
             match log.read_events() {
                 Err(Errno::EAGAIN) => break,
-                events => self.unread.extend(events?),
+                events => events?.into_iter().try_for_each(|event| self.note(&event, &mut found.lengths))?,
             }
+        }
+        // The size of a file that is still open may belong to a write that is not yet in the log, so only closed ones count.
+        for end in self.closed.iter().map(|life| life.span.end()) {
+            let together =
+                self.closed.iter().filter(|life| life.span.contains(end)).map(|life| life.cost).sum();
+            found.peak = found.peak.max(together);
+            found.recent_peak = found.recent_peak.max(if *end > before { together } else { 0 });
+        }
+        let wanted = if self.kept.is_empty() { 0 } else { MOST_KEPT };
+        self.closed.drain(..self.closed.len().saturating_sub(wanted));
+        Ok(())
+    }
+
+    fn note(&mut self, event: &InotifyEvent, lengths: &mut Vec<u64>) -> Result<()> {
+        self.now += 1;
+        if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
+            self.kept.clear();
+        } else if event.mask.contains(AddWatchFlags::IN_MODIFY) {
+            self.kept.entry(event.wd).and_modify(|kept| kept.last_written = self.now);
+        } else if let Some(Kept { file, given, last_written }) = self.kept.remove(&event.wd) {
+            let status = fstat(&file)?;
+            lengths.push(status.st_size as u64);
+            self.closed.push_back(Life {
+                span: last_written..=self.now,
+                cost: unnamed_cost(&status).saturating_sub(given),
+            });
+            empty_if_unused(&file, &status);
         }
         Ok(())
     }

@@ -220,4 +220,18 @@ pub fn asking_for_settings_runs_nothing_of_the_projects(f: &Fixture) {
             .says(&["`dry-run`"]);
         assert!(!std::path::Path::new(&mark).exists(), "{arguments}");
     }
+    // Beside the project, as in a larger repository; and where an install script could have put it.
+    f.file("app/service/requirements.txt", "");
+    f.shell("mkdir -p .local/share/qharden/envs/other && cp -r app/bin .local/share/qharden/envs/other")
+        .prints("");
+    for interpreter in ["../bin/python3", "~/.local/share/qharden/envs/other/bin/python3"] {
+        f.in_world(&format!(
+            "{start}; cd service; qharden env create e requirements.txt --interpreter {interpreter}"
+        ))
+        .says(&["`dry-run`"]);
+        assert!(!std::path::Path::new(&mark).exists(), "{interpreter}");
+    }
+    f.file("app/.npmrc", "node-options${ABSENT?}=--title=${HOME}\nproxy=false");
+    let ran = f.in_world("qharden env create e app/package.json");
+    assert!(!ran.says(&["would show install scripts a variable"]).stderr.contains("`proxy`"));
 }
