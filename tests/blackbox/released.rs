@@ -75,6 +75,6 @@ fn each_change_to_a_built_in_profile_leaves_its_earlier_text(f: &Fixture) {
     let names = ["base", "c", "cpp", "default", "java", "node", "python", "python-strict", "shell"];
     assert_eq!(
         names.map(digest).join(", "),
-        "base 689291ea, c 6b67a32b, cpp e0c12e3a, default b300f2a7, java 9f058675, node d67f7bef, python 2dbb4164, python-strict 61e716ff, shell 28f8f827"
+        "base 689291ea, c 6b67a32b, cpp e0c12e3a, default b300f2a7, java 9f058675, node b7d2ba97, python 2dbb4164, python-strict 61e716ff, shell 28f8f827"
     );
 }

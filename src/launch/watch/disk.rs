@@ -245,6 +245,8 @@ impl Disk {
         descriptors: Option<&mut Descriptors>,
         look: Look,
     ) -> Result<Option<Breach>> {
+        // Before measuring, since the program can run on while this thread waits for a core.
+        self.looked_at = sys::now();
         // A temporary file that is closed just now must not be counted beside what is written after it.
         let mut closed = Closed::default();
         let (private, may_be_oversize) = loop {
@@ -282,7 +284,6 @@ impl Disk {
         self.peak = self.peak.max(highest);
         let likely = total.max(own + self.host.walked + on_host.unnamed);
         self.is_growing = likely > std::mem::replace(&mut self.last_total, likely);
-        self.looked_at = sys::now();
 
         // Others can write to a granted folder too.
         let certain = (!self.has_grants && !on_host.is_partly_hidden && total > self.disk)

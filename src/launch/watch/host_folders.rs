@@ -35,7 +35,7 @@ pub(super) struct HostFolders {
     pub(super) walked: u64,
     /// By how much it found the folders smaller than before the step.
     pub(super) freed: u64,
-    /// When the latest whole walk ended.
+    /// When the latest whole walk began.
     pub(super) walked_at: u64,
     walked_share: Share,
     pub(super) has_unseen_folders: bool,
@@ -202,7 +202,7 @@ impl HostFolders {
     /// Takes a tally that is complete as of now, and returns the oversize lengths that can be the step's doing.
     pub(super) fn accept(&mut self, tally: Tally) -> Vec<u64> {
         (self.paced, self.added_before_paced_walk) = (Paced::default(), self.added);
-        self.walked_at = sys::now();
+        self.walked_at = tally.began_at;
         self.charge(tally)
     }
 

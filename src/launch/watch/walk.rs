@@ -19,6 +19,7 @@ pub(in crate::launch) const MOST_PROGRAMS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Tally {
+    pub(super) began_at: u64,
     pub(super) bytes: u64,
     /// Names, so a file that is linked twice is two.
     pub(super) entries: u64,
@@ -71,7 +72,7 @@ pub(in crate::launch) fn programs_in(scratch: BorrowedFd) -> Vec<(String, u64)> 
 
 impl Walk {
     pub(super) fn new(roots: &[BorrowedFd], scope: &Scope) -> Result<Self> {
-        let (tally, seen, stack) = Default::default();
+        let (tally, (seen, stack)) = (Tally { began_at: sys::now(), ..Tally::default() }, Default::default());
         let mut walk = Self { tally, scope: scope.clone(), seen, stack, deepest: 0 };
         for root in roots {
             if walk.count(&fstat(root)?, c".") {
