@@ -8,25 +8,30 @@ use crate::sys::{self, ptrace};
 use nix::Result;
 use nix::errno::Errno;
 use std::collections::HashSet;
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 const PATIENCE_NS: u64 = 2_000_000_000;
 
-/// Calls `wait` with the run frozen, or with the reason why it is not. If that returns false, the run is killed first.
+/// Calls `meanwhile` with the run frozen, or with the reason why it is not. If that returns false, the run is killed first.
 pub(super) fn during(
     init: i32,
     user: Option<ProgramUser>,
-    wait: impl FnOnce(Result<()>) -> bool + Send,
+    meanwhile: impl FnOnce(Result<()>) -> bool,
 ) -> Result<()> {
     let mut tree = Tree::new(init)?;
+    let ((tell_frozen, frozen), (tell_verdict, verdict)) = (channel(), channel());
     // When a tracer exits, the kernel lets go of every thread, in whatever state.
     let tracer = move || {
-        if !wait(freeze(&mut tree, user)) {
+        let _ = tell_frozen.send(freeze(&mut tree, user));
+        if verdict.recv() != Ok(true) {
             tree.signal(libc::SIGKILL);
         }
     };
     std::thread::scope(|scope| {
-        std::thread::Builder::new().spawn_scoped(scope, tracer).map(drop).map_err(|_| Errno::EAGAIN)
+        std::thread::Builder::new().spawn_scoped(scope, tracer).map_err(|_| Errno::EAGAIN)?;
+        let _ = tell_verdict.send(meanwhile(frozen.recv().unwrap_or(Err(Errno::ECHILD))));
+        Ok(())
     })
 }
 

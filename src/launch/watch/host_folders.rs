@@ -51,6 +51,7 @@ pub(super) struct HostFolders {
     added_before_walk: u64,
     added_before_paced_walk: u64,
     ledger_at_look: (u64, u64),
+    is_filling: bool,
 }
 
 impl HostFolders {
@@ -87,6 +88,7 @@ impl HostFolders {
             added_before_walk: 0,
             added_before_paced_walk: 0,
             ledger_at_look: (0, 0),
+            is_filling: false,
         };
         (0..folders.roots.len()).try_for_each(|index| folders.note_filesystem(index))?;
         scratch.map(|folder| folders.add_root(folder)).transpose()?;
@@ -123,8 +125,9 @@ impl HostFolders {
         self.entries > QUICK_WALK
     }
 
-    pub(super) fn is_walking(&self) -> bool {
-        self.paced.is_under_way()
+    /// Whether a walk is under way, or large folders are being filled, which no walk would show in time.
+    pub(super) fn needs_attention(&self) -> bool {
+        self.paced.is_under_way() || (self.are_large() && self.is_filling)
     }
 
     fn roots(&self) -> Vec<BorrowedFd<'_>> {
@@ -170,6 +173,7 @@ impl HostFolders {
 
         let now = (self.ledger.bytes(), self.ledger.blind_looks);
         let has_written = std::mem::replace(&mut self.ledger_at_look, now) != now;
+        self.is_filling = has_written && more_bytes > 0;
         self.added += if has_written { more_bytes } else { 0 } + more_files * SMALLEST_FILE;
         Ok(())
     }

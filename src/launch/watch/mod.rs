@@ -197,7 +197,7 @@ impl Watch {
 
     /// Stops every process, and the clock, while `wait` runs. That is told whether they did stop, and returns whether
     /// they are to go on.
-    pub(super) fn pause(&mut self, wait: impl Fn(Result<()>) -> bool + Sync) {
+    pub(super) fn pause(&mut self, wait: impl Fn(Result<()>) -> bool) {
         let mut frozen_ns = 0;
         freeze::during(self.given.init, self.user, |frozen| {
             let (since, counts) = (sys::now(), frozen.is_ok());
@@ -219,25 +219,28 @@ impl Watch {
         self.ended.is_none() && self.disk.calls_for_hold()
     }
 
-    /// Holds the run still, and walks the host's folders meanwhile.
+    /// Holds the run still, and walks the host's folders meanwhile. A run that is over gets no further.
     pub(super) fn measure_held(&mut self, handles: &Handles) -> Result<Option<Breach>> {
-        let (since, folders, mut walked) = (sys::now(), &self.disk.host, None);
+        let (since, mut measured) = (sys::now(), None);
         if self.can_freeze {
             freeze::during(self.given.init, self.user, |frozen| {
-                walked = (frozen != Err(Errno::EPERM)).then(|| folders.walk());
-                true
+                measured = (frozen != Err(Errno::EPERM)).then(|| self.measure_whole(handles, since));
+                matches!(measured, None | Some(Ok(None)))
             })?;
         }
-        self.can_freeze = walked.is_some();
-        // The program's parents can notice this, and a timer of its own could undo it.
-        let stopped = || {
+        self.can_freeze = measured.is_some();
+        measured.unwrap_or_else(|| {
+            // The program's parents can notice this, and a timer of its own could undo it.
             self.tree.signal(libc::SIGSTOP);
-            let tally = folders.walk();
-            self.tree.signal(libc::SIGCONT);
-            tally
-        };
-        let tally = walked.unwrap_or_else(stopped)?;
-        let free_ns = (sys::now() - since).min(self.free_hold_ns);
+            let measured = self.measure_whole(handles, since);
+            self.tree.signal(if matches!(measured, Ok(None)) { libc::SIGCONT } else { libc::SIGKILL });
+            measured
+        })
+    }
+
+    fn measure_whole(&mut self, handles: &Handles, held_since: u64) -> Result<Option<Breach>> {
+        let tally = self.disk.host.walk()?;
+        let free_ns = (sys::now() - held_since).min(self.free_hold_ns);
         self.free_hold_ns -= free_ns;
         self.discount(free_ns);
         self.measure(handles, Look::Walked(tally))
@@ -351,7 +354,7 @@ impl Watch {
     fn rest(&self, is_multiplying: bool) -> u64 {
         let ceiling = self.memory.ceiling;
         let until_memory = (ceiling + ceiling / 10).saturating_sub(self.memory.at_most) / fastest_growth();
-        let is_alert = is_multiplying || self.disk.is_growing || self.disk.host.is_walking();
+        let is_alert = is_multiplying || self.disk.is_growing || self.disk.host.needs_attention();
         let until_disk = (self.disk.room() / disk::FASTEST_WRITING).max(5 * SHORTEST_REST);
         let until_cpu = (self.limits[Limit::CpuTime] * MILLISECOND).saturating_sub(self.cpu_ns) / *CORES;
         // A short program is looked at a few times. A long one needs no more than its ceilings call for.
