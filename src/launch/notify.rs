@@ -214,6 +214,7 @@ impl<'a> Notified<'a> {
                 return Ok(Ok(Answer::Fail(libc::EPERM)));
             }
             Response::Memfd => return or_refusal(self.memfd(call, handles)).map(Ok),
+            Response::Shutdown => watch.before_exit(call.thread)?,
             Response::Reaping => watch.before_reaping()?,
             Response::Removal => match watch.before_removal(handles)? {
                 None if watch.calls_for_hold() => return Ok(Ok(Answer::Later)),

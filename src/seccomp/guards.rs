@@ -67,6 +67,8 @@ pub(crate) enum Response {
     Removal,
     /// Waits for a child, which then no longer counts against `processes`.
     Reaping,
+    /// What Python does as it shuts down, with its descriptors still open. The exit itself cannot be guarded.
+    Shutdown,
     /// May have the kernel discard children unasked, and their write counters with them.
     ChildSignalAction,
     /// Shared anonymous memory, whose pages can exist in no process's resident set.
@@ -92,6 +94,7 @@ impl Response {
             | Response::Allocation
             | Response::Removal
             | Response::Reaping
+            | Response::Shutdown
             | Response::ChildSignalAction
             | Response::SharedMapping => None,
         }
@@ -205,6 +208,13 @@ pub(crate) fn for_cleanup(policy: &Policy) -> Vec<Guard> {
         && !policy.execute_scratch
     {
         guards.extend(["wait4", "waitid"].map(|call| guard(call, [], Response::Reaping)));
+    }
+    if runtime.starts_with("python") {
+        guards.push(guard(
+            "rt_sigaction",
+            [("sig", one_of(&[libc::SIGINT])), ("action", not_null())],
+            Response::Shutdown,
+        ));
     }
     // Such a file could never get a name. As on a filesystem that lacks the feature, libraries then create and unlink one.
     if policy.syscalls.may_allow(if cfg!(target_arch = "x86_64") { "unlink" } else { "unlinkat" }) {

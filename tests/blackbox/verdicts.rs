@@ -237,6 +237,7 @@ fn mixed_tasks(count: usize) -> Vec<Value> {
             ),
         ),
         ("open_files", "", "held = [open('/dev/null') for _ in range(128)]"),
+        ("open_files", "", "for _ in range(128): os.open('/dev/null', 0)"),
         ("open_files", "", "held = [tempfile.TemporaryFile() for _ in range(128)]"),
         ("file_size", "", "open('a', 'wb').write(bytes(3 * MiB))"),
         ("file_size", "", "with tempfile.TemporaryFile() as file: file.write(bytes(3 * MiB))"),
@@ -294,7 +295,7 @@ fn judge_mixed_tasks(f: &Fixture, serial: usize, at_once: usize) {
 }
 
 fn a_mixed_set_gets_the_same_verdicts_under_load(f: &Fixture) {
-    judge_mixed_tasks(f, 25, 125);
+    judge_mixed_tasks(f, 26, 130);
 }
 
 fn a_thousand_mixed_tasks_get_the_same_verdicts_under_load(f: &Fixture) {

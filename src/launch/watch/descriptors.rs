@@ -7,6 +7,7 @@ use nix::errno::Errno;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::{FileStat, fstatat, makedev};
 use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
 
 /// A file's device and inode.
 pub(crate) type FileId = (u64, u64);
@@ -120,13 +121,14 @@ fn table(process: &Process) -> Option<String> {
 }
 
 fn count(process: &Process) -> Result<u64> {
-    let Some(table) = table(process) else {
-        return Ok(0);
-    };
+    table(process).map_or(Ok(0), |table| count_in(process.folder.as_fd(), &table))
+}
+
+pub(super) fn count_in(folder: BorrowedFd, table: &str) -> Result<u64> {
     // From Linux 6.2, the folder's size is the count.
-    match unless_gone(fstatat(&process.folder, table.as_str(), AtFlags::empty()))? {
+    match unless_gone(fstatat(folder, table, AtFlags::empty()))? {
         Some(status) if status.st_size > 0 => Ok(status.st_size as u64),
-        _ => match proc::list(&process.folder, &table) {
+        _ => match proc::list(folder, table) {
             Err(Errno::EACCES) => Ok(0),
             names => Ok(names?.len() as u64),
         },

@@ -1,8 +1,10 @@
 //! The watchdog: measures a step against its ceilings, more often the closer it comes to one.
 
+mod calls;
 mod descriptors;
 mod disk;
 mod freeze;
+mod hold;
 mod host_folders;
 mod leash;
 mod ledger;
@@ -31,9 +33,7 @@ use ledger::Ledger;
 use memory::Memory;
 use nix::Result;
 use nix::errno::Errno;
-use nix::fcntl::AT_FDCWD;
 use nix::sched::CloneFlags;
-use nix::sys::stat::FileStat;
 use objects::Objects;
 use std::cell::RefCell;
 use std::ffi::CStr;
@@ -195,57 +195,6 @@ impl Watch {
         Ok(self.has_execed && self.started.is_some())
     }
 
-    /// Stops every process, and the clock, while `wait` runs. That is told whether they did stop, and returns whether
-    /// they are to go on.
-    pub(super) fn pause(&mut self, wait: impl Fn(Result<()>) -> bool) {
-        let mut frozen_ns = 0;
-        freeze::during(self.given.init, self.user, |frozen| {
-            let (since, counts) = (sys::now(), frozen.is_ok());
-            let goes_on = wait(frozen);
-            frozen_ns = if counts { sys::now() - since } else { 0 };
-            goes_on
-        })
-        .unwrap_or_else(|errno| _ = wait(Err(errno)));
-        self.discount(frozen_ns);
-    }
-
-    /// Takes the time that has just passed off the clock.
-    fn discount(&mut self, nanoseconds: u64) {
-        self.started = self.started.map(|started| started + nanoseconds);
-        self.last_pause = sys::now() - nanoseconds..sys::now();
-    }
-
-    pub(super) fn calls_for_hold(&self) -> bool {
-        self.ended.is_none() && self.disk.calls_for_hold()
-    }
-
-    /// Holds the run still, and walks the host's folders meanwhile. A run that is over gets no further.
-    pub(super) fn measure_held(&mut self, handles: &Handles) -> Result<Option<Breach>> {
-        let (since, mut measured) = (sys::now(), None);
-        if self.can_freeze {
-            freeze::during(self.given.init, self.user, |frozen| {
-                measured = (frozen != Err(Errno::EPERM)).then(|| self.measure_whole(handles, since));
-                matches!(measured, None | Some(Ok(None)))
-            })?;
-        }
-        self.can_freeze = measured.is_some();
-        measured.unwrap_or_else(|| {
-            // The program's parents can notice this, and a timer of its own could undo it.
-            self.tree.signal(libc::SIGSTOP);
-            let measured = self.measure_whole(handles, since);
-            self.tree.signal(if matches!(measured, Ok(None)) { libc::SIGCONT } else { libc::SIGKILL });
-            measured
-        })
-    }
-
-    fn measure_whole(&mut self, handles: &Handles, held_since: u64) -> Result<Option<Breach>> {
-        let tally = self.disk.host.walk()?;
-        let free_ns = (sys::now() - held_since).min(self.free_hold_ns);
-        self.free_hold_ns -= free_ns;
-        self.discount(free_ns);
-        self.measure(handles, Look::Walked(tally))
-    }
-
     pub(super) fn end(&mut self, at: u64) {
         // A program that had ended by then has had none of that pause.
         self.ended.get_or_insert(at + self.last_pause.end.saturating_sub(at.max(self.last_pause.start)));
@@ -362,64 +311,6 @@ impl Watch {
         let at_ease = until_memory.min(until_disk).clamp(SHORTEST_REST / 2, longest);
         let rest = if is_alert { SHORTEST_REST } else { at_ease };
         rest.min((self.limits[Limit::WallTime] * MILLISECOND + 1).saturating_sub(self.wall_ns()))
-    }
-
-    /// Counts a thread that is about to start.
-    pub(super) fn new_thread(&mut self) -> Result<Option<Breach>> {
-        // A sample can miss threads that were let through and have yet to start.
-        const IN_FLIGHT: u64 = 4;
-        if self.tasks + IN_FLIGHT >= self.limits[Limit::Processes] {
-            self.tree.scan()?;
-            self.tasks = self.tree.tasks();
-        }
-        self.tasks += 1;
-        Ok(self.over(Limit::Processes, self.tasks))
-    }
-
-    /// Counts the processes before one of them is waited for. Until then, even one that has exited counts.
-    pub(super) fn before_reaping(&mut self) -> Result<Option<Breach>> {
-        let load = proc::read(AT_FDCWD, "/proc/loadavg")?.unwrap_or_default();
-        let last_pid = load.split_whitespace().last().and_then(|pid| pid.parse::<u64>().ok());
-        let started_since = last_pid.zip(self.last_pid).and_then(|(now, before)| now.checked_sub(before));
-        if started_since.is_some_and(|started| self.tasks + started <= self.limits[Limit::Processes]) {
-            return Ok(None);
-        }
-        self.tree.scan()?;
-        (self.tasks, self.last_pid) = (self.tree.tasks(), last_pid);
-        self.peaks.raise(Limit::Processes, self.tasks);
-        Ok(self.over(Limit::Processes, self.tasks))
-    }
-
-    /// Takes the evidence that a removal would destroy, unless that [calls for a hold](Watch::calls_for_hold).
-    pub(super) fn before_removal(&mut self, handles: &Handles) -> Result<Option<Breach>> {
-        let breach = if self.disk.is_due() { self.measure(handles, Look::BeforeRemoval)? } else { None };
-        if self.calls_for_hold() {
-            self.next_sample = 0;
-        }
-        Ok(breach)
-    }
-
-    /// `file` is the program's to change, and about to be unlinked by `thread`.
-    pub(super) fn note_removal(
-        &mut self,
-        file: &OwnedFd,
-        thread: i32,
-        handles: &Handles,
-    ) -> Result<Option<Breach>> {
-        self.disk.note_removal(file, thread, handles)
-    }
-
-    pub(super) fn before_allocation(
-        &mut self,
-        file: &FileStat,
-        length: u64,
-        handles: &Handles,
-    ) -> Result<Option<Breach>> {
-        self.disk.note_allocation(file, length, handles)
-    }
-
-    pub(super) fn new_shared_mapping(&mut self, length: u64, handles: &Handles) -> Result<()> {
-        self.memory.mappings.request(length, &self.tree, handles)
     }
 
     /// A set-id file keeps its bit when it is changed through a mapping.
