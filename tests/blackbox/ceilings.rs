@@ -297,7 +297,7 @@ fn runtimes_with_their_own_heap_meet_the_memory_ceiling(f: &Fixture) {
     };
     f.script(&["--memory", "256MiB"], "Hog.java", &java(1000, 1000)).stopped_by("memory");
     let patient = ["--wall-time", "2m", "--cpu-time", "2m"];
-    f.script(&patient, "Hog.java", &java(3000, 320)).is(0, "ok");
+    f.script(&patient, "Hog.java", &java(3000, 350)).is(0, "ok");
     let garbage =
         "const kept = []; for (let i = 0; i < 200; i++) kept[i % 10] = new Array(1e6).fill(i + 0.5);";
     f.script(&patient, "garbage.js", garbage).is(0, "ok");
