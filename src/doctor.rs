@@ -1,11 +1,12 @@
 //! `doctor`: what this host offers, found by trying, and the fix for each gap.
 
-use crate::error::{Lack, Result};
-use crate::host::{self, Host, cgroup};
-use crate::launch::Sandbox;
-use crate::plan::weaker::ABI_WITH_SOCKET_FILES;
-use crate::policy::promise::Promise;
-use crate::policy::{Policy, Posture};
+use qharden_policy::error::{Lack, Result};
+use qharden_policy::host::{self, Host};
+use qharden_policy::plan::weaker::ABI_WITH_SOCKET_FILES;
+use qharden_policy::promise::Promise;
+use qharden_policy::{Policy, Posture};
+use qharden_runtime::Sandbox;
+use qharden_runtime::cgroup;
 use serde::Serialize;
 use std::path::{Path, PathBuf};
 
@@ -53,7 +54,8 @@ pub(crate) fn examine(named_cgroup: Option<PathBuf>) -> Result<Diagnosis> {
         (None, Err(_)) => Err("not known, since no run could start".to_owned()),
         (None, Ok(())) => Ok(present.to_owned()),
     };
-    let cgroup = cgroup::find(policy.cgroup.as_deref()).unwrap_or_else(|error| Err(error.to_string()));
+    let cgroup =
+        cgroup::parent::find(policy.cgroup.as_deref()).unwrap_or_else(|error| Err(error.to_string()));
     let scope = setting("kernel.yama.ptrace_scope").filter(|scope| scope.as_str() > "1");
     let checks = vec![
         check("namespaces", lacking(Lack::Namespaces, "an ordinary user's, with mounts and a fresh /proc"), namespace_fixes),

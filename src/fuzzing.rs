@@ -1,18 +1,18 @@
 //! The bodies of the fuzz targets. Each panics where a promise is broken, and the tests run each on its seeds.
 
-use crate::foreign::export::{self, Format};
-use crate::foreign::{Foreign, Setting, import};
-use crate::meaning::compare;
-use crate::policy::Policy;
-use crate::policy::endpoint::Endpoint;
-use crate::policy::signatures::Width;
-use crate::policy::syscalls::{Action, Call, Condition, Refusal, Rule, Syscalls, Test, Verdict};
-use crate::policy::tables::Arch;
-use crate::profile::source::Source;
-use crate::proxy::http::{self, Framing, Head};
+use crate::formats::export::{self, Format};
+use crate::formats::{Foreign, Setting, import};
 use crate::review::{Subject, lint};
-use crate::seccomp::{interpret, listing, standalone};
 use crate::task::{self, Language, Lines, Task, humaneval};
+use qharden_policy::Policy;
+use qharden_policy::endpoint::Endpoint;
+use qharden_policy::profile::source::Source;
+use qharden_policy::seccomp::{interpret, listing, standalone};
+use qharden_policy::semantics::compare;
+use qharden_policy::signatures::Width;
+use qharden_policy::syscalls::{Action, Call, Condition, Refusal, Rule, Syscalls, Test, Verdict};
+use qharden_policy::tables::Arch;
+use qharden_proxy::http::{self, Framing, Head};
 
 /// Any text is refused, or gives a policy that survives being shown and loaded again, and being exported.
 pub fn profile(data: &[u8]) {
@@ -95,9 +95,9 @@ pub fn proxy(data: &[u8]) {
             message(&[head.write_request("/", "host", framing), framed].concat()).unwrap();
         assert_eq!((again.method, same, unread), (head.method, body, 0));
     }
-    drop((Head::response(&mut &*data), crate::proxy::tunnel::read_hello(&mut &*data)));
+    drop((Head::response(&mut &*data), qharden_proxy::tunnel::read_hello(&mut &*data)));
     for word in String::from_utf8_lossy(data).split([' ', '\r', '\n']).take(16) {
-        drop(crate::policy::egress::Upstream::parse(word));
+        drop(qharden_policy::egress::Upstream::parse(word));
         if let Ok(endpoint) = Endpoint::single(word, Some(80)) {
             assert_eq!(Endpoint::single(&endpoint.authority(80), Some(80)), Ok(endpoint));
         }

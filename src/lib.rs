@@ -15,48 +15,24 @@
 //! # Ok::<(), qharden::Error>(())
 //! ```
 
-#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-compile_error!("qharden runs on Linux, on x86-64 and aarch64");
-
 mod batch;
-mod child;
 #[doc(hidden)]
 pub mod cli;
 mod doctor;
-mod error;
 mod explain;
-mod foreign;
+mod formats;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzzing;
-mod host;
-mod job;
-mod launch;
 mod learn;
-mod meaning;
 mod packages;
-mod place;
-mod plan;
-mod policy;
-mod probe;
-mod profile;
-mod proxy;
-mod report;
 mod review;
-mod seccomp;
-mod sys;
 mod task;
-mod text;
-mod trace;
 mod verify;
-mod workers;
 
-pub use error::{Error, ErrorKind};
-pub use job::Job;
-pub use launch::{Outcome, Sandbox, Workspace};
-pub use policy::limits::Limit;
-pub use policy::{Access, Policy, Posture};
-pub use report::{Breach, Denial, Enforced, ProfileId, Report, Status, Usage};
-
-#[cfg(test)]
-mod testing;
+pub use qharden_policy::error::{Error, ErrorKind};
+pub use qharden_policy::job::Job;
+pub use qharden_policy::limits::Limit;
+pub use qharden_policy::{Access, Policy, Posture};
+pub use qharden_runtime::report::{Breach, Denial, Enforced, ProfileId, Report, Status, Usage};
+pub use qharden_runtime::{Outcome, Sandbox, Workspace};

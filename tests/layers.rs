@@ -1,5 +1,6 @@
-//! The modules import only from the modules that come after them in the table of docs/architecture.md.
+//! The compiler keeps the crates in their order. This keeps the modules of each crate from importing each other in a circle.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 fn sources(path: &Path) -> Vec<PathBuf> {
@@ -9,34 +10,47 @@ fn sources(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-#[test]
-fn no_module_imports_from_one_above_it() {
-    let table = include_str!("../docs/architecture.md").lines().filter(|line| line.starts_with("| `"));
-    let order =
-        Vec::from_iter(table.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2)));
-    let rank = |module: &str| order.iter().position(|known| *known == module);
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    for path in sources(&root).iter().filter(|path| !path.ends_with("tests.rs")) {
-        let module = path
-            .strip_prefix(&root)
-            .unwrap()
-            .iter()
-            .next()
-            .unwrap()
-            .to_str()
-            .unwrap()
-            .trim_end_matches(".rs");
-        if ["lib", "main", "fuzzing", "testing"].contains(&module) {
-            continue;
-        }
-        let (own, text) = (rank(module).expect(module), std::fs::read_to_string(path).unwrap());
+/// For each module directly below a crate's root, the names that it uses from that root.
+fn imports(root: &Path) -> BTreeMap<String, BTreeSet<String>> {
+    let mut imports = BTreeMap::<_, BTreeSet<_>>::new();
+    for path in sources(root).iter().filter(|path| !path.ends_with("tests.rs")) {
+        let inner = path.strip_prefix(root).unwrap();
+        let module = inner.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+        let text = std::fs::read_to_string(path).unwrap();
         let code = text
             .lines()
             .take_while(|line| *line != "mod tests {")
             .filter(|line| !line.trim().starts_with("//"));
-        for used in code.flat_map(|line| line.split("crate::").skip(1)) {
-            let used = used.split(|c: char| !c.is_ascii_lowercase()).next().unwrap();
-            assert!(rank(used).is_none_or(|theirs| theirs >= own), "{} uses {used}", path.display());
+        let mut code = Vec::from_iter(code).concat();
+        if inner.iter().count() - usize::from(inner.ends_with("mod.rs")) == 1 {
+            code = code.replace("super::", "crate::");
         }
+        for rest in code.split("crate::").skip(1) {
+            let paths = rest
+                .strip_prefix('{')
+                .map_or(vec![rest], |list| list.split(';').next().unwrap().split(',').collect());
+            let first = |path: &str| {
+                path.trim().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap().to_owned()
+            };
+            imports
+                .entry(module.to_owned())
+                .or_default()
+                .extend(paths.into_iter().map(first).filter(|used| used != module));
+        }
+    }
+    imports
+}
+
+#[test]
+fn no_modules_import_each_other_in_a_circle() {
+    for folder in [".", "crates/core", "crates/policy", "crates/proxy", "crates/runtime"] {
+        let mut left = imports(&Path::new(env!("CARGO_MANIFEST_DIR")).join(folder).join("src"));
+        assert!(left.len() > 3, "{folder}");
+        while let Some(lowest) =
+            left.keys().find(|module| left[*module].iter().all(|used| !left.contains_key(used)))
+        {
+            left.remove(&lowest.clone());
+        }
+        assert!(left.is_empty(), "in {folder}: {left:#?}");
     }
 }

@@ -9,8 +9,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Union
 
-from . import _process, _warm
+from . import _tasks
 from ._result import QhardenError, Result
+from ._service import Report, encode
 from ._workspace import Workspace
 
 #: A task as `qharden batch` reads it, in which `id` is optional; or just its code.
@@ -38,7 +39,7 @@ class Sandbox:
     It can be shared by threads, used after a fork, and pickled.
 
     With `warm`, Python programs start as forks of an interpreter that has imported the profile's modules and those in
-    `preload`. One stays loaded for each `run` that was under way at once, until the sandbox is closed or collected.
+    `preload`. It stays loaded until the sandbox is closed or collected.
 
     `profile` is a built-in name, a name in your config folder or a path; `None` gives each task its language's
     built-in one. A limit is spelled as in a profile ("1GiB", "30s"), or is a number of bytes or seconds.
@@ -120,8 +121,8 @@ class Sandbox:
         self.close()
 
     def close(self) -> None:
-        """Ends the warm interpreters that are not in use. A later call starts another."""
-        _warm.close(self)
+        """Ends the warm interpreter, as soon as no call is using it. A later call starts another."""
+        _tasks.close(self)
 
     def workspace(self) -> Workspace:
         """Opens an empty private folder for several commands. They start cold."""
@@ -140,9 +141,10 @@ class Sandbox:
     ) -> Result:
         """Runs one program. `limits` can only lower the sandbox's. A fired limit is a field of the result."""
         task = _single(code, stdin, test, expected_stdout, files, language, limits)
-        if self._warm:
-            return _checked(_warm.run_one(self, self._options + self._warm, task))
-        return _checked(_process.run_one(self._options, _process.encode(task)))
+        with _tasks.call(self, self._options + self._warm) as call:
+            call.send(_tasks.TASK, task)
+            report = call.report()
+        return _checked(report)
 
     async def run_async(
         self,
@@ -157,9 +159,9 @@ class Sandbox:
     ) -> Result:
         """As `run`. Cancelling it ends the program."""
         task = _single(code, stdin, test, expected_stdout, files, language, limits)
-        if self._warm:
-            return _checked(await _warm.run_one_async(self, self._options + self._warm, task))
-        return _checked(await _process.run_one_async(self._options, _process.encode(task)))
+        with _tasks.call(self, self._options + self._warm) as call:
+            report = await call.report_async(_tasks.TASK, task)
+        return _checked(report)
 
     def map(self, tasks: Iterable[Task], *, jobs: int | None = None) -> Iterator[Result]:
         """Runs `jobs` tasks at once, one for each core by default, and yields their results in order.
@@ -175,17 +177,17 @@ class Sandbox:
                 try:
                     fields = as_fields(task, position)
                     corrections[-1]["id"] = fields["id"]
-                    line = _process.encode({**fields, "id": position})
+                    line = encode({**fields, "id": position})
                 except (QhardenError, TypeError) as cause:
                     # A line with no code gets a result of `error` in its turn.
                     corrections[-1]["message"] = str(cause)
-                    line = _process.encode({"id": position})
+                    line = encode({"id": position})
                 yield line
 
         count = len(os.sched_getaffinity(0)) if jobs is None else jobs
         if count < 1:
             raise QhardenError("jobs must be at least 1")
-        with contextlib.closing(_process.run_many(self._options + self._warm, lines(), count)) as reports:
+        with contextlib.closing(_tasks.run_many(self._options + self._warm, lines(), count)) as reports:
             for report in reports:
                 yield Result.from_report({**report, **corrections.popleft()})
 
@@ -210,7 +212,7 @@ def _single(
     files: Mapping[str, str] | None,
     language: str | None,
     limits: Mapping[str, _Limit] | None,
-) -> dict[str, Any]:
+) -> bytes:
     task = {
         "code": code,
         "stdin": stdin,
@@ -218,10 +220,10 @@ def _single(
         "expected_stdout": expected_stdout,
         "language": language,
     }
-    return as_fields({**task, "files": dict(files or {}), "limits": limits}, 0)
+    return encode(as_fields({**task, "files": dict(files or {}), "limits": limits}, 0))
 
 
-def _checked(report: _process.Report) -> Result:
+def _checked(report: Report) -> Result:
     if report["status"] == "error":
         raise QhardenError(report["message"].removeprefix("line 1: "))
     return Result.from_report(report)

@@ -1,20 +1,58 @@
-"""A qharden process that stays, with a socket as its stdin and another as its stdout."""
+"""A `qharden serve` process, and the calls to it. src/cli/serve.rs describes the protocol."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import itertools
+import json
 import os
+import select
 import socket
 import subprocess
-import tempfile
+import sys
+import threading
+import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-from ._process import failure, spawn
+from ._binary import binary
 from ._result import QhardenError
 
+Report = dict[str, Any]
+#: How long a cancelled call waits for its program to be gone.
+_CANCEL_PATIENCE_S = 1.0
+
 _all: weakref.WeakSet[Service] = weakref.WeakSet()
+# A fork that held the service's end of a socket would hide the service's death. So none may come while this process has one.
+_handing_over = threading.RLock()
+
+
+def _after_fork_in_child() -> None:
+    _handing_over.release()
+    for service in list(_all):
+        service.disown()
+
+
+os.register_at_fork(
+    before=_handing_over.acquire, after_in_parent=_handing_over.release, after_in_child=_after_fork_in_child
+)
+
+
+def encode(task: Mapping[str, Any]) -> bytes:
+    try:
+        # A lone surrogate is no text that a file could hold.
+        return json.dumps(task, ensure_ascii=False, allow_nan=False).encode(errors="replace") + b"\n"
+    except (TypeError, ValueError) as cause:
+        raise QhardenError(f"a task must be JSON: {cause}") from cause
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.settimeout(None)
+    return pair
 
 
 def _end(process: subprocess.Popen[bytes], files: Sequence[Any]) -> None:
@@ -27,27 +65,25 @@ def _end(process: subprocess.Popen[bytes], files: Sequence[Any]) -> None:
 class Service:
     """It ends when this is closed or collected, or when this process dies. A fork of this process has no part in it."""
 
-    def __init__(self, command: Sequence[str]) -> None:
-        self.sockets, theirs = zip(socket.socketpair(), socket.socketpair())
-        for ours in self.sockets:
-            ours.settimeout(None)
-        self._readers = [open(ours.fileno(), "rb", closefd=False) for ours in self.sockets]  # noqa: SIM115
-        self._stderr: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs[0], theirs[1]:
-            for end in theirs:
-                end.settimeout(None)
-            # In a session of its own, so that Ctrl-C at a prompt does not end it.
-            self._process = spawn(
-                command,
-                stdin=theirs[0].fileno(),
-                stdout=theirs[1].fileno(),
-                stderr=self._stderr,
-                start_new_session=True,
-            )
-        self._finalizer = weakref.finalize(
-            self, _end, self._process, [*self._readers, *self.sockets, self._stderr]
-        )
-        _all.add(self)
+    def __init__(self, options: Sequence[str]) -> None:
+        self._ids = itertools.count()
+        self._stderr: IO[bytes] = open(os.memfd_create("stderr"), "w+b", buffering=0)  # noqa: SIM115
+        words = [binary(), "serve", f"--owner={os.getpid()}", *options]
+        with _handing_over:
+            self._orders, theirs = _socket_pair()
+            try:
+                # In a session of its own, so that Ctrl-C at a prompt does not end it.
+                self._process = subprocess.Popen(
+                    words, stdin=theirs.fileno(), stdout=self._stderr, stderr=self._stderr, start_new_session=True
+                )
+            except OSError as cause:
+                self._orders.close()
+                self._stderr.close()
+                raise QhardenError(f"cannot start qharden: {cause}") from cause
+            finally:
+                theirs.close()
+            self._finalizer = weakref.finalize(self, _end, self._process, [self._orders, self._stderr])
+            _all.add(self)
 
     def is_alive(self) -> bool:
         return self._finalizer.alive and self._process.poll() is None
@@ -60,35 +96,101 @@ class Service:
 
     def disown(self) -> None:
         self._finalizer.detach()
-        for ours in self.sockets:
-            ours.close()
+        self._orders.close()
 
-    @contextlib.contextmanager
-    def talking(self) -> Iterator[None]:
-        """Turns its end into an error with its last words."""
+    def order(self, order: Mapping[str, int], attached: Sequence[int] = ()) -> None:
+        """One small write, which no other thread and no signal can cut in two. If the service is gone, the call will show it."""
+        text = encode(order)
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(self._orders, [len(text).to_bytes(8, sys.byteorder) + text], attached)
+
+    def begin(self) -> Call:
+        number = next(self._ids)
         try:
-            yield
-        except (ConnectionError, EOFError, ValueError) as cause:
-            if self.is_closed():
-                raise QhardenError("it was closed meanwhile") from cause
-            raise failure(self._stderr, self._process.wait()) from None
+            with _handing_over:
+                ours, theirs = _socket_pair()
+                with theirs:
+                    call = Call(self, number, ours)
+                    self.order({"begin": number}, [theirs.fileno()])
+        except OSError as cause:
+            raise self.failure() if self.is_closed() else QhardenError(f"cannot reach qharden: {cause}") from cause
+        return call
 
-    def read_line(self, which: int) -> bytes:
-        line = self._readers[which].readline()
-        if not line.endswith(b"\n"):
-            raise EOFError
-        return line
-
-    def read(self, which: int, length: int) -> bytes:
-        content = self._readers[which].read(length)
-        if len(content) < length:
-            raise EOFError
-        return content
-
-
-def _disown_all() -> None:
-    for service in list(_all):
-        service.disown()
+    def failure(self) -> QhardenError:
+        """Why it has ended, in its own last words."""
+        if not self.is_closed():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+            with contextlib.suppress(OSError, ValueError):
+                said = os.pread(self._stderr.fileno(), 1 << 16, 0).decode(errors="replace")
+                ending = f"qharden ended with {self._process.returncode} before its work was done"
+                return QhardenError(said.strip().removeprefix("qharden: ") or ending)
+        return QhardenError("it was closed meanwhile")
 
 
-os.register_at_fork(after_in_child=_disown_all)
+class Call:
+    """One request and its answer. Leaving the `with` block before the answer cancels this call, and no other."""
+
+    def __init__(self, service: Service, number: int, stream: socket.socket) -> None:
+        self._service, self._number, self._stream = service, number, stream
+        self._is_answered = False
+        #: How many bytes its answer had.
+        self.size = 0
+
+    def __enter__(self) -> Call:  # noqa: PYI034
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stream:
+            if not self._is_answered and not self._service.is_closed():
+                with contextlib.suppress(OSError):
+                    self._service.order({"cancel": self._number})
+                poller = select.poll()
+                poller.register(self._stream, select.POLLIN)
+                poller.poll(_CANCEL_PATIENCE_S * 1000)
+
+    def fileno(self) -> int:
+        """Readable once the answer has begun."""
+        return self._stream.fileno()
+
+    def send(self, request: Mapping[str, Any], content: bytes = b"") -> None:
+        # If the service has hung up, the answer says why.
+        with contextlib.suppress(ConnectionError):
+            self._stream.sendall(encode({**request, "bytes": len(content)}) + content)
+
+    def answer(self) -> tuple[dict[str, Any], bytes]:
+        try:
+            with open(self.fileno(), "rb", closefd=False) as reader:
+                line = reader.readline()
+                answer = json.loads(line)
+                content = reader.read(answer.get("bytes", 0))
+        except (ConnectionError, ValueError):
+            raise self._service.failure() from None
+        if len(content) < answer.get("bytes", 0):
+            raise self._service.failure()
+        self._is_answered, self.size = True, len(line)
+        if "error" in answer:
+            raise QhardenError(answer["error"])
+        return answer, content
+
+    def report(self) -> Report:
+        report: Report = self.answer()[0]["result"]
+        if fallback := (report["enforced"] or {}).get("fallback"):
+            warnings.warn(
+                f"qharden uses the weaker `confined` posture: {fallback}; see `qharden doctor`", stacklevel=2
+            )
+        return report
+
+    async def report_async(self, request: Mapping[str, Any], content: bytes) -> Report:
+        """Sends the request too."""
+        loop, has_begun = asyncio.get_running_loop(), asyncio.Event()
+        self._stream.setblocking(False)
+        with contextlib.suppress(ConnectionError):
+            await loop.sock_sendall(self._stream, encode({**request, "bytes": len(content)}) + content)
+        self._stream.setblocking(True)
+        loop.add_reader(self.fileno(), has_begun.set)
+        try:
+            await has_begun.wait()
+        finally:
+            loop.remove_reader(self.fileno())
+        return self.report()

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Union
 
-from . import _process
-from ._binary import binary
 from ._result import QhardenError, Result
-from ._service import Service
+from ._service import Call, Service
 
 _Name = Union[str, "os.PathLike[str]"]
-_COMMANDS, _THE_REST = 0, 1
 
 
 def _text(name: _Name) -> str:
@@ -28,14 +24,18 @@ class Workspace:
     """A private folder that lasts from one command to the next. `Sandbox.workspace` makes one.
 
     Commands take turns; every other method can be called from another thread while one runs. It ends when it is closed
-    or collected, when this process dies, or when an exception such as KeyboardInterrupt cuts a call short.
+    or collected, or when this process dies. An exception such as KeyboardInterrupt ends only the call that it cuts short.
     """
 
     def __init__(self, options: Sequence[str]) -> None:
-        self._service = Service([binary(), "workspace", f"--owner={os.getpid()}", *options])
-        self._turns = (threading.Lock(), threading.Lock())
+        self._service = Service(["--workspace", *options])
+        self._turn = threading.Lock()
         self._is_paused = False
-        self._ask(_THE_REST, {"do": "open"})
+        try:
+            self._ask({"do": "open"})
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Workspace:  # noqa: PYI034
         return self
@@ -43,31 +43,22 @@ class Workspace:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(
-        self, which: int, request: Mapping[str, Any], content: bytes = b""
-    ) -> tuple[dict[str, Any], bytes]:
-        service, line = self._service, _process.encode(request)
-        if service.is_closed():
+    def _begin(self) -> Call:
+        if self._service.is_closed():
             raise QhardenError("the workspace is closed")
-        with self._turns[which]:
-            try:
-                with service.talking():
-                    service.sockets[which].sendall(line + content)
-                    answer = json.loads(service.read_line(which))
-                    content = service.read(which, answer.get("bytes", 0))
-            except BaseException:
-                # The next call would take this one's answer for its own.
-                self.close()
-                raise
-        if "error" in answer:
-            raise QhardenError(answer["error"])
-        return answer, content
+        return self._service.begin()
+
+    def _ask(self, request: Mapping[str, Any], content: bytes = b"") -> bytes:
+        with self._begin() as call:
+            call.send(request, content)
+            return call.answer()[1]
 
     def _run(self, task: Mapping[str, Any], words: list[str] | None) -> Result:
         if self._is_paused:
             raise QhardenError("the workspace is paused; resume it first")
-        answer, _ = self._ask(_COMMANDS, {"do": "run", "task": {"id": 0, **task}, "words": words})
-        return Result.from_report(_process.checked_posture(answer["result"]))
+        with self._turn, self._begin() as call:
+            call.send({"do": "run", "task": {"id": 0, **task}, "words": words})
+            return Result.from_report(call.report())
 
     def run(
         self,
@@ -90,23 +81,23 @@ class Workspace:
     def put(self, name: _Name, content: str | bytes) -> None:
         """Writes a file, and the folders above it. `name` is a relative path without `..`."""
         data = content.encode() if isinstance(content, str) else memoryview(content).tobytes()
-        self._ask(_THE_REST, {"do": "put", "name": _text(name), "bytes": len(data)}, data)
+        self._ask({"do": "put", "name": _text(name)}, data)
 
     def get(self, name: _Name) -> bytes:
         """Reads a regular file. A link is followed only if it is relative and stays inside."""
-        return self._ask(_THE_REST, {"do": "get", "name": _text(name)})[1]
+        return self._ask({"do": "get", "name": _text(name)})
 
     def remove(self, name: _Name) -> None:
         """Removes a file, a link or a folder. While a command runs, the folder must be empty."""
-        self._ask(_THE_REST, {"do": "remove", "name": _text(name)})
+        self._ask({"do": "remove", "name": _text(name)})
 
     def pause(self) -> None:
         """Stops the running command, if there is one, and its clock. Until `resume`, none can start."""
-        self._ask(_THE_REST, {"do": "pause"})
+        self._ask({"do": "pause"})
         self._is_paused = True
 
     def resume(self) -> None:
-        self._ask(_THE_REST, {"do": "resume"})
+        self._ask({"do": "resume"})
         self._is_paused = False
 
     def close(self) -> None:

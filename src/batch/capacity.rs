@@ -5,13 +5,14 @@
 
 use nix::sys::resource::{Resource, getrlimit};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 /// What the supervisor holds for a run with a few processes, and for the batch itself.
 const DESCRIPTORS_PER_RUN: u64 = 32;
 const OWN_DESCRIPTORS: u64 = 16;
-/// The supervisor's thread, init and its helper.
-const OWN_TASKS_PER_RUN: u64 = 3;
+/// The supervisor's thread, init and its helper, and a sandbox that is kept ready.
+const OWN_TASKS_PER_RUN: u64 = 5;
 /// A ceiling above this is taken to mean "no ceiling", and not that every task will come near it.
 const MOST_RECKONED: u64 = 256;
 /// After this many tasks without a shortage, one more may run at once.
@@ -70,13 +71,18 @@ fn room_in_cgroup() -> Option<u64> {
 }
 
 /// Lets only so many tasks run at once.
-pub(super) struct Throttle {
+pub(crate) struct Throttle {
+    /// As many as were asked for.
+    pub(super) jobs: usize,
+    /// Set while a shortage has outlasted a task's patience, which spares the next task the wait.
+    pub(super) is_hopeless: AtomicBool,
     state: Mutex<State>,
     has_room: Condvar,
 }
 
 struct State {
     running: usize,
+    busiest: usize,
     most: usize,
     since_shortage: u32,
 }
@@ -84,8 +90,14 @@ struct State {
 pub(super) struct Turn<'a>(&'a Throttle);
 
 impl Throttle {
-    pub(super) fn new(most: usize) -> Self {
-        Self { state: Mutex::new(State { running: 0, most, since_shortage: 0 }), has_room: Condvar::new() }
+    pub(crate) fn new(jobs: usize) -> Self {
+        let state = Mutex::new(State { running: 0, busiest: 0, most: jobs, since_shortage: 0 });
+        Self { jobs, is_hopeless: AtomicBool::new(false), state, has_room: Condvar::new() }
+    }
+
+    /// The most that have run at once since a moment when none did.
+    pub(super) fn busiest(&self) -> usize {
+        self.state().busiest
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -94,7 +106,9 @@ impl Throttle {
 
     pub(super) fn take_turn(&self) -> Turn<'_> {
         let state = self.has_room.wait_while(self.state(), |state| state.running >= state.most);
-        state.unwrap_or_else(PoisonError::into_inner).running += 1;
+        let mut state = state.unwrap_or_else(PoisonError::into_inner);
+        state.running += 1;
+        state.busiest = if state.running == 1 { 1 } else { state.busiest.max(state.running) };
         Turn(self)
     }
 }
@@ -114,7 +128,7 @@ impl Drop for Turn<'_> {
         let mut state = self.0.state();
         state.running -= 1;
         state.since_shortage = (state.since_shortage + 1) % RECOVERY;
-        state.most += usize::from(state.since_shortage == 0);
+        state.most += usize::from(state.since_shortage == 0 && state.most < self.0.jobs);
         self.0.has_room.notify_all();
     }
 }

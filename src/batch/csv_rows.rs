@@ -2,7 +2,7 @@
 
 use super::record::{MEASURED, Record};
 use crate::task::id_text;
-use crate::text::{escape_json, printable};
+use qharden_policy::text::{escape_json, printable};
 use serde_json::{Value, json};
 
 /// Each column, and where it is in a result's JSON.

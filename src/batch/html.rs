@@ -3,7 +3,7 @@
 use super::record::{MEASURED, Record};
 use super::summary::Summary;
 use crate::task::id_text;
-use crate::text::printable;
+use qharden_policy::text::printable;
 use serde_json::json;
 
 const KEPT_CHARACTERS: usize = 400;

@@ -2,10 +2,10 @@
 
 use super::profiles::Profiles;
 use super::record::Record;
-use crate::error::{Error, Result, describe};
 use crate::task::humaneval::{self, Problems};
 use crate::task::{self, Lines, Task, id_text};
-use crate::text::quoted;
+use qharden_policy::error::{Error, Result, describe};
+use qharden_policy::text::quoted;
 use serde_json::Value;
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};

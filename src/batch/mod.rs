@@ -9,25 +9,25 @@ pub(crate) mod record;
 pub(crate) mod results;
 pub(crate) mod summary;
 
-use crate::error::{Error, Result};
-use crate::launch::Outcome;
-use crate::policy::limits::Limit;
-use crate::report::Status;
 use crate::task::{self, Task, Whitespace};
-use crate::workers;
 use capacity::Throttle;
 use intake::Entry;
 use profiles::Profiles;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::limits::Limit;
+use qharden_runtime::Outcome;
+use qharden_runtime::report::Status;
+use qharden_runtime::workers;
 use record::Record;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub(crate) struct Batch<'a> {
     pub(crate) profiles: &'a Profiles,
     pub(crate) whitespace: Whitespace,
-    pub(crate) jobs: usize,
+    pub(crate) throttle: &'a Throttle,
     pub(crate) interrupt: BorrowedFd<'a>,
     /// Is told of each shortage that has a task run again.
     pub(crate) on_shortage: &'a (dyn Fn(&Error) + Sync),
@@ -40,23 +40,26 @@ impl Batch<'_> {
         entries: impl Iterator<Item = Result<Entry>> + Send,
         keep: impl Fn(Record) -> Result<()> + Sync,
     ) -> Result<()> {
-        let (throttle, is_hopeless) = (Throttle::new(self.jobs), AtomicBool::new(false));
-        workers::for_each(entries, self.jobs, |entry| {
-            let record = match entry? {
-                Entry::Task(task) => self.run_patiently(&task, &throttle, &is_hopeless),
-                Entry::Bad(record) => *record,
-            };
-            match crate::sys::fd::is_readable(self.interrupt) {
+        workers::for_each(entries, self.throttle.jobs, |entry| {
+            let record = self.record_of(entry?);
+            match qharden_core::sys::fd::is_readable(self.interrupt) {
                 true => Err(Error::host("interrupted")),
                 false => keep(record),
             }
         })
     }
 
-    /// A shortage of the host becomes a task's result only if it lasts while the task runs alone. `is_hopeless` spares the
-    /// next task the wait for its end.
-    fn run_patiently(&self, task: &Task, throttle: &Throttle, is_hopeless: &AtomicBool) -> Record {
+    pub(crate) fn record_of(&self, entry: Entry) -> Record {
+        match entry {
+            Entry::Task(task) => self.run_patiently(&task),
+            Entry::Bad(record) => *record,
+        }
+    }
+
+    /// A shortage of the host becomes a task's result only if it lasts while the task runs alone.
+    fn run_patiently(&self, task: &Task) -> Record {
         const MOST_TRIES: usize = 32;
+        let (throttle, is_hopeless) = (self.throttle, &self.throttle.is_hopeless);
         let record = Record::of_task(task, self.profiles.settings(task.language));
         let (mut pauses_ms, mut tries) = ([20, 100, 500, 2000].into_iter(), 1..);
         loop {
@@ -95,7 +98,7 @@ impl Batch<'_> {
         let usage = report.compile_usage.filter(|_| report.ended_in_compile).unwrap_or(report.usage);
         let is_busy = || {
             let load = <procfs::LoadAverage as procfs::Current>::current();
-            self.jobs > cores
+            self.throttle.busiest() > cores
                 || load.is_ok_and(|load| load.one > cores as f32 || load.cur as usize > cores + 1)
         };
         report.status == Status::Limit
@@ -106,7 +109,7 @@ impl Batch<'_> {
 }
 
 /// How much of each ceiling the program was seen to use, in thousandths rounded up.
-fn shares(outcome: &Outcome, limits: &crate::policy::limits::Limits) -> BTreeMap<Limit, f64> {
+fn shares(outcome: &Outcome, limits: &qharden_policy::limits::Limits) -> BTreeMap<Limit, f64> {
     let Some(step) = outcome.observed.iter().find(|step| !step.is_compile) else {
         return BTreeMap::new();
     };

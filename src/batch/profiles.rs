@@ -1,12 +1,12 @@
 //! Which policy each task runs under.
 
-use crate::error::{Error, Result};
-use crate::host::environments::Environment;
-use crate::launch::Sandbox;
-use crate::launch::warm::{Purpose, Warm};
-use crate::policy::Policy;
-use crate::policy::limits::Limit;
 use crate::task::{Language, Task, Whitespace, short_digest};
+use qharden_policy::Policy;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::host::environments::Environment;
+use qharden_policy::limits::Limit;
+use qharden_runtime::warm::{Purpose, Warm};
+use qharden_runtime::{Sandbox, workers};
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
@@ -24,6 +24,8 @@ pub(crate) struct Profiles {
     allowed: BTreeMap<Limit, u64>,
     whitespace: Whitespace,
     warm: Option<Arc<Warm>>,
+    /// How many sandboxes each language keeps ready.
+    ready: usize,
 }
 
 impl Profiles {
@@ -36,7 +38,18 @@ impl Profiles {
             language.make_reproducible(&mut policy);
             (language, Choice { policy, settings: OnceLock::new(), sandbox: OnceLock::new() })
         };
-        Self { choices: policies.into_iter().map(choice).collect(), allowed, whitespace, warm: None }
+        Self {
+            choices: policies.into_iter().map(choice).collect(),
+            allowed,
+            whitespace,
+            warm: None,
+            ready: 0,
+        }
+    }
+
+    /// Call this before any task runs.
+    pub(crate) fn expect_at_once(&mut self, tasks: usize) {
+        self.ready = tasks.min(workers::cores());
     }
 
     /// From now on, Python tasks start warm. If this host cannot do that, says why, and they start cold.
@@ -47,7 +60,7 @@ impl Profiles {
         let obstacle = sandbox.plan().why_not_warm();
         self.warm =
             obstacle.is_none().then(|| Warm::start(&sandbox, Purpose::Scripts, interrupt)).transpose()?;
-        choice.sandbox = sandbox.forking_from(self.warm.as_ref()).into();
+        choice.sandbox = sandbox.forking_from(self.warm.as_ref()).keeping_ready(self.ready).into();
         Ok(obstacle)
     }
 
@@ -79,7 +92,7 @@ impl Profiles {
     /// The first language's, so that a fault in what they share shows before any task runs.
     pub(crate) fn first(&self) -> Result<&Sandbox> {
         let choice = self.choices.values().next().ok_or_else(|| Error::input("no language has a profile"))?;
-        choice.sandbox()
+        choice.sandbox(self.ready)
     }
 
     /// Why a task cannot run as it asks to.
@@ -107,7 +120,7 @@ impl Profiles {
             .get(&task.language)
             .ok_or_else(|| Error::input("no profile is for this language"))?;
         if task.limits.is_empty() {
-            return run(choice.sandbox()?);
+            return run(choice.sandbox(self.ready)?);
         }
         let mut policy = choice.policy.clone();
         task.limits.iter().for_each(|(limit, value)| policy.limits.set(*limit, *value));
@@ -117,11 +130,12 @@ impl Profiles {
 }
 
 impl Choice {
-    fn sandbox(&self) -> Result<&Sandbox> {
+    fn sandbox(&self, ready: usize) -> Result<&Sandbox> {
         // A failure is not kept, since it may be a passing one.
         match self.sandbox.get() {
             Some(sandbox) => Ok(sandbox),
-            None => Sandbox::new(&self.policy).map(|sandbox| self.sandbox.get_or_init(|| sandbox)),
+            None => Sandbox::new(&self.policy)
+                .map(|sandbox| self.sandbox.get_or_init(|| sandbox.keeping_ready(ready))),
         }
     }
 }

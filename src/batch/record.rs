@@ -1,10 +1,10 @@
 //! One task's result.
 
-use crate::error::Error;
-use crate::launch::Outcome;
-use crate::policy::limits::Limit::{self, *};
-use crate::report::Report;
 use crate::task::Task;
+use qharden_policy::error::Error;
+use qharden_policy::limits::Limit::{self, *};
+use qharden_runtime::Outcome;
+use qharden_runtime::report::Report;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;

@@ -2,9 +2,9 @@
 
 use super::csv_rows;
 use super::record::Record;
-use crate::error::{Error, Result, describe};
-use crate::text::{escape_json, quoted};
 use nix::fcntl::{Flock, FlockArg};
+use qharden_policy::error::{Error, Result, describe};
+use qharden_policy::text::{escape_json, quoted};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
@@ -130,7 +130,7 @@ impl Results {
     /// Puts a copy without these parts in the file's place, so that a kill leaves the one or the other.
     fn cut_out(&mut self, parts: &[Range<u64>]) -> io::Result<()> {
         let real = self.name.canonicalize()?;
-        let temporary = real.with_file_name(format!(".qharden-{:016x}", crate::sys::random()?));
+        let temporary = real.with_file_name(format!(".qharden-{:016x}", qharden_core::sys::random()?));
         let mut copy = File::options().append(true).create_new(true).mode(0o600).open(&temporary)?;
         let mut fill = || {
             let (lock, mut start) = (lock(&copy)?, 0);

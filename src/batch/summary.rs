@@ -1,10 +1,10 @@
 //! What a batch came to, with the code's own failures apart from the sandbox's stops.
 
 use super::record::Record;
-use crate::policy::limits::Limit;
-use crate::report::Status;
 use crate::task::id_text;
-use crate::text::quoted;
+use qharden_policy::limits::Limit;
+use qharden_policy::text::quoted;
+use qharden_runtime::report::Status;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -164,7 +164,7 @@ impl Summary {
                 .map(|(name, count)| format!("{} in {count}", quoted(name)))
                 .collect(),
         );
-        let close = |(limit, few): (&crate::Limit, &Few)| {
+        let close = |(limit, few): (&qharden_policy::limits::Limit, &Few)| {
             format!("{} used 80% or more of {}: {}", few.count, limit.key(), few.listed())
         };
         add("passed close to a ceiling", self.close.iter().map(close).collect());

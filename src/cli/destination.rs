@@ -1,11 +1,11 @@
 //! A file that qharden writes after a run, in a place that the program may have been able to reach.
 
-use crate::error::{Error, Result, describe};
-use crate::sys;
-use crate::text::quoted;
 use nix::fcntl::{AtFlags, OFlag, open, openat, renameat};
 use nix::sys::stat::{FileStat, Mode, fstat, fstatat, stat};
 use nix::unistd::{AccessFlags, UnlinkatFlags, access, unlinkat};
+use qharden_core::sys;
+use qharden_policy::error::{Error, Result, describe};
+use qharden_policy::text::quoted;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};

@@ -2,8 +2,8 @@
 
 use super::{EXIT_NEGATIVE, options, print};
 use crate::doctor::{self, Diagnosis};
-use crate::error::Result;
-use crate::text::{escape_json, printable};
+use qharden_policy::error::Result;
+use qharden_policy::text::{escape_json, printable};
 use std::path::PathBuf;
 
 #[derive(Debug, clap::Args)]

@@ -3,10 +3,10 @@
 use super::interrupt::Interrupt;
 use super::options::Overrides;
 use super::{EXIT_NEGATIVE, examples, print, print_to_stderr, say};
-use crate::error::{Error, Result};
-use crate::host::environments::{self, Environment, Kind, SCHEMA};
 use crate::packages::{self, Created, Request};
-use crate::text::{escape_json, printable, quoted};
+use qharden_policy::error::{Error, Result};
+use qharden_policy::host::environments::{self, Environment, Kind, SCHEMA};
+use qharden_policy::text::{escape_json, printable, quoted};
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, clap::Subcommand)]

@@ -1,9 +1,9 @@
 //! Ctrl-C and its relatives, delivered as a descriptor so that a run can be ended in good order.
 
-use crate::error::{Context, Result};
-use crate::sys::signals;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
+use qharden_core::sys::signals;
+use qharden_policy::error::{Context, Result};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;

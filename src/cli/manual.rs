@@ -1,9 +1,9 @@
 //! `qharden completions` and `qharden man`, both made from the command line's own description.
 
 use super::{Command, print};
-use crate::error::{Error, Result, describe};
-use crate::text::quoted;
 use clap::CommandFactory;
+use qharden_policy::error::{Error, Result, describe};
+use qharden_policy::text::quoted;
 use std::path::Path;
 
 pub(super) fn completions(shell: clap_complete::Shell) -> Result<u8> {

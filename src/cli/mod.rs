@@ -13,14 +13,16 @@ mod profile;
 mod program;
 mod progress;
 mod run;
+mod serve;
+mod threads;
 mod verify;
-mod workspace;
 
-use crate::error::{Context, Result};
-use crate::report::EXIT_OWN_ERROR;
-use crate::text::printable;
 use clap::Parser;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use qharden_core::spawner::Spawner;
+use qharden_policy::error::EXIT_OWN_ERROR;
+use qharden_policy::error::{Context, Result};
+use qharden_policy::text::printable;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -55,7 +57,7 @@ enum Command {
     #[command(subcommand)]
     Env(env::Command),
     #[command(hide = true)]
-    Workspace(Box<workspace::Args>),
+    Serve(Box<serve::Args>),
     /// Print the script that completes qharden's commands in a shell
     #[command(after_help = examples::COMPLETIONS)]
     Completions {
@@ -72,7 +74,7 @@ enum Command {
 
 /// The `qharden` program.
 pub fn main() -> ExitCode {
-    crate::sys::warm_heap();
+    qharden_core::sys::warm_heap();
     let words: Vec<OsString> = std::env::args_os().collect();
     if let Some(exit_code) = crate::verify::guest::serve_if_asked(&words) {
         return ExitCode::from(exit_code);
@@ -91,10 +93,13 @@ pub fn main() -> ExitCode {
     // The supervisor holds a descriptor for each process that it watches.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    if let Err(error) = crate::host::mend_threads() {
+    if let Err(error) = threads::mend() {
         say(&error);
         return ExitCode::from(own_error);
     }
+    // `run` has one sandbox and little memory, so it needs no spawner but itself.
+    let _spawner =
+        qharden_runtime::share_spawner(if is_run { Spawner::for_small_owner() } else { Spawner::default() });
     let result = match &command {
         Command::Run(args) => run::main(args, &words),
         Command::Batch(args) => batch::main(args),
@@ -103,7 +108,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => doctor::main(args),
         Command::Profile(command) => profile::main(command),
         Command::Env(command) => env::main(command),
-        Command::Workspace(args) => workspace::main(args),
+        Command::Serve(args) => serve::main(args),
         Command::Completions { shell } => manual::completions(*shell),
         Command::Man { folder } => manual::pages(folder),
     };
@@ -124,7 +129,7 @@ fn parse_run(words: &[OsString]) -> Option<Command> {
 }
 
 /// What a person is told when the host has made the plan weaker than was asked for.
-fn fallback_notice(plan: &crate::plan::Plan) -> Option<String> {
+fn fallback_notice(plan: &qharden_policy::plan::Plan) -> Option<String> {
     let lost: Vec<&str> = plan.weaker.iter().filter_map(|gap| Some(gap.split_once(':')?.0)).collect();
     let cause = match plan.fallback() {
         Some(_) => "this host refuses namespaces, so the posture is `confined`",

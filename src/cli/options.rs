@@ -1,9 +1,9 @@
 //! The options that every command which runs something shares.
 
-use crate::error::{Error, Result};
-use crate::policy::limits::{Limit, parse_cpus};
-use crate::policy::{Access, Policy, Posture};
-use crate::text::quoted;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::limits::{Limit, parse_cpus};
+use qharden_policy::text::quoted;
+use qharden_policy::{Access, Policy, Posture};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};

@@ -1,12 +1,12 @@
 //! From the script or command on the command line to a job and its profile.
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::job::{Job, Program};
-use crate::plan::Plan;
-use crate::plan::interpreter::without_climbing;
-use crate::policy::Access;
-use crate::profile::builtin;
-use crate::text::quoted;
+use qharden_policy::Access;
+use qharden_policy::error::{Error, ErrorKind, Result};
+use qharden_policy::job::{Job, Program};
+use qharden_policy::plan::Plan;
+use qharden_policy::plan::interpreter::without_climbing;
+use qharden_policy::profile::builtin;
+use qharden_policy::text::quoted;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;

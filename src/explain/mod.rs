@@ -2,13 +2,13 @@
 
 mod paths;
 
-use crate::launch::Observed;
-use crate::plan::Plan;
-use crate::policy::limits::Limit;
-use crate::report::Denial;
-use crate::trace::shape::Fate;
-use crate::trace::{Failure, Target, routine};
 use nix::errno::Errno::{self, *};
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::Plan;
+use qharden_runtime::Observed;
+use qharden_runtime::report::{Denial, denials};
+use qharden_runtime::trace::shape::Fate;
+use qharden_runtime::trace::{Failure, Target, routine};
 use std::cmp::Reverse;
 use std::path::Path;
 
@@ -46,7 +46,10 @@ pub(crate) fn refusals(plan: &Plan, steps: &[Observed], has_failed: bool) -> Vec
             let is_named =
                 has_failed && matches!(&failure.target, Target::Path(path, _) if is_named_by(step, path));
             let is = |kind: fn(&Path) -> bool| matches!(&failure.target, Target::Path(path, _) if kind(path));
-            let denial = refusal(plan, failure, step).map(|denial| Denial { count: seen.count, ..denial });
+            let denial = refusal(plan, failure, step).map(|mut denial| {
+                denial.count = seen.count;
+                denial
+            });
             let list = match () {
                 () if is_named => &mut telling,
                 () if seen.latest < started || is(routine::is_optional) => continue,
@@ -78,7 +81,12 @@ fn adjusted_calls(steps: &[Observed]) -> impl Iterator<Item = Denial> {
             "{syscall} failed with {:?}: qharden answers it so, to keep its guarantees",
             Errno::from_raw(*errno)
         );
-        crate::report::denials::new("syscall", syscall, Some(detail), "no profile allows it in this posture")
+        qharden_runtime::report::denials::new(
+            "syscall",
+            syscall,
+            Some(detail),
+            "no profile allows it in this posture",
+        )
     };
     // Callers take these for a feature that the host lacks, and do without.
     let is_felt = |(_, errno): &&(&str, i32)| ![libc::ENOSYS, libc::EOPNOTSUPP].contains(errno);
@@ -91,18 +99,15 @@ fn quiet_calls<'a>(plan: &'a Plan, steps: &'a [Observed]) -> impl Iterator<Item 
     let is_probe =
         |name: &str| ["clone3", "io_uring_setup", "mbind", "get_mempolicy", "socket"].contains(&name);
     let quiet = shapes.filter(move |shape| matches!(shape.fate, Fate::Quiet(_)) && !is_probe(shape.syscall));
-    quiet
-        .filter_map(|shape| Some(crate::report::denials::refused_call(&plan.policy.syscalls, &shape.call()?)))
+    quiet.filter_map(|shape| {
+        Some(qharden_runtime::report::denials::refused_call(&plan.policy.syscalls, &shape.call()?))
+    })
 }
 
 fn refusal(plan: &Plan, failure: &Failure, step: &Observed) -> Option<Denial> {
     let (syscall, errno) = (failure.syscall, failure.errno());
-    let denial = |kind: &str, name: String, cause: &str, fix: String| Denial {
-        kind: kind.to_owned(),
-        name,
-        detail: Some(format!("{syscall} failed with {errno:?}: {cause}")),
-        count: 1,
-        fix,
+    let denial = |kind: &str, name: String, cause: &str, fix: String| {
+        denials::new(kind, &name, Some(format!("{syscall} failed with {errno:?}: {cause}")), fix)
     };
     if let Some(limit) = ceiling_behind(failure) {
         let key = limit.key();
@@ -117,7 +122,12 @@ fn refusal(plan: &Plan, failure: &Failure, step: &Observed) -> Option<Denial> {
         Target::Address(address) if errno == ENETUNREACH || (errno == EACCES && !plan.policy.loopback) => {
             // The stand-in resolv.conf names an address that cannot be reached.
             let name = if address.port() == 53 { "a name lookup".to_owned() } else { address.to_string() };
-            Some(denial("network", name, "there is no route", crate::report::denials::NO_ROUTE.to_owned()))
+            Some(denial(
+                "network",
+                name,
+                "there is no route",
+                qharden_runtime::report::denials::NO_ROUTE.to_owned(),
+            ))
         }
         Target::Path(path, usage) => {
             let (cause, fix) = paths::refusal(plan, &step.scratch, failure, path, *usage)?;

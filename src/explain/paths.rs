@@ -1,13 +1,13 @@
 //! Whether a call on a path failed by the sandbox's doing, and what would make it work.
 
-use crate::host::is_system;
-use crate::plan::paths::{follow, is_library_name, reserved};
-use crate::plan::{Plan, SCRATCH};
-use crate::policy::Access;
-use crate::text::toml_string;
-use crate::trace::{Failure, Use};
 use nix::errno::Errno::*;
 use nix::unistd::{AccessFlags, access};
+use qharden_policy::Access;
+use qharden_policy::host::is_system;
+use qharden_policy::plan::paths::{follow, is_library_name, reserved};
+use qharden_policy::plan::{Plan, SCRATCH};
+use qharden_policy::text::toml_string;
+use qharden_runtime::trace::{Failure, Use};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -109,10 +109,9 @@ fn private(plan: &Plan, path: &Path, access: Access) -> Option<Finding> {
 /// Only what would have worked outside is the sandbox's doing.
 fn grant(plan: &Plan, cause: &'static str, path: &Path, wanted: Access) -> Option<Finding> {
     let right = match wanted {
-        Access::Read => AccessFlags::R_OK,
         Access::Write => AccessFlags::W_OK,
-        Access::Execute if is_library(path) => AccessFlags::R_OK,
-        Access::Execute => AccessFlags::X_OK,
+        Access::Execute if !is_library(path) => AccessFlags::X_OK,
+        _ => AccessFlags::R_OK,
     };
     access(path, right).ok()?;
     let real = follow(path).ok()?.real;

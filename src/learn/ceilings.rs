@@ -1,6 +1,6 @@
 //! From the peak that was seen to a ceiling.
 
-use crate::policy::limits::Limit;
+use qharden_policy::limits::Limit;
 
 /// What the peak is multiplied by, and the least that is written.
 pub(super) fn headroom(limit: Limit, is_compile: bool) -> (u64, u64) {
@@ -19,6 +19,7 @@ pub(super) fn headroom(limit: Limit, is_compile: bool) -> (u64, u64) {
         Limit::Output => (4, 1 << 20),
         Limit::Connections => (2, 256),
         Limit::Traffic => (4, 256 << 20),
+        _ => unreachable!("{limit:?} is not learned"),
     }
 }
 
@@ -41,7 +42,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(qharden_policy::testing::seeded(256))]
         #[test]
         fn a_ceiling_has_its_headroom_and_not_much_more(peak in 0u64..1 << 32, shift in 0u32..32, is_compile: bool) {
             for limit in Limit::ALL {

@@ -56,7 +56,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(qharden_policy::testing::seeded(256))]
         #[test]
         fn the_interval_holds_the_estimate_and_narrows_with_more_runs(runs in 10usize..5000, share in 0.0..=1.0) {
             let alone = (runs as f64 * share) as usize;

@@ -1,7 +1,7 @@
 //! Adds entries to a profile's text, keeping what is there as its author left it.
 
-use crate::error::{Error, Result};
-use crate::text::printable;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::text::printable;
 use toml_edit::{Array, DocumentMut, InlineTable, Item, RawString, Table, TableLike, Value};
 
 const INDENT: &str = "    ";
@@ -118,8 +118,8 @@ fn insert_sorted(list: &mut Array, mut value: Value, reason: &str) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::text::toml_string;
     use proptest::prelude::*;
+    use qharden_policy::text::toml_string;
 
     const STARTS: [&str; 6] = [
         "",
@@ -131,7 +131,7 @@ mod tests {
     ];
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
+        #![proptest_config(qharden_policy::testing::seeded(256))]
         #[test]
         fn any_text_stays_one_entry_or_one_comment(start in 0..STARTS.len(), texts in proptest::collection::vec("[a-z\"'#\\]\n\r\\\\\x00\x1b\u{7f}\u{85}é]{0,6}", 1..5)) {
             let mut document = Document::new(STARTS[start]).unwrap();

@@ -5,14 +5,14 @@ use super::permit::Permit;
 use super::study::Study;
 use super::tally::Need;
 use super::{ceilings, coverage, floor, grants};
-use crate::error::Result;
-use crate::policy::limits::{Limit, Limits};
-use crate::policy::syscalls::{Action, Syscalls, Verdict};
-use crate::policy::tables::Arch;
-use crate::policy::units::Unit;
-use crate::policy::{Access, Policy};
-use crate::text::toml_string;
-use crate::trace::shape::Shape;
+use qharden_policy::error::Result;
+use qharden_policy::limits::{Limit, Limits};
+use qharden_policy::syscalls::{Action, Syscalls, Verdict};
+use qharden_policy::tables::Arch;
+use qharden_policy::text::toml_string;
+use qharden_policy::units::Unit;
+use qharden_policy::{Access, Policy};
+use qharden_runtime::trace::shape::Shape;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -53,7 +53,7 @@ impl Start {
         let (mut document, empty) =
             (Document::new(text.unwrap_or("version = 1\n"))?, Policy::empty(String::new()));
         let inherited = base.unwrap_or(&empty);
-        let words = |words: &[String]| crate::profile::show::inline(&words.to_vec().into());
+        let words = |words: &[String]| qharden_policy::profile::show::inline(&words.to_vec().into());
         if let Some(name) = extends {
             document.set(&[], "extends", &toml_string(name), None)?;
         }

@@ -1,10 +1,10 @@
 //! The policy that a workload is traced under.
 
-use crate::error::Result;
-use crate::policy::limits::Limit;
-use crate::policy::syscalls::{Action, Rule};
-use crate::policy::{Access, Grant, Policy};
-use crate::profile::{builtin, rules::canonicalize};
+use qharden_policy::error::Result;
+use qharden_policy::limits::Limit;
+use qharden_policy::profile::{builtin, rules::canonicalize};
+use qharden_policy::syscalls::{Action, Rule};
+use qharden_policy::{Access, Grant, Policy};
 
 /// `start` with the envelope's room added. What `start` refuses in so many words stays refused.
 pub(crate) fn widen(start: &Policy) -> Result<Policy> {

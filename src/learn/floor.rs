@@ -1,6 +1,6 @@
 //! What a profile needs although no trace of a successful run shows it.
 
-use crate::trace::shape::{Fate, Shape};
+use qharden_runtime::trace::shape::{Fate, Shape};
 
 const FLOOR: [(&str, &str); 7] = [
     ("write writev dup2 dup3", "printing"),
@@ -83,14 +83,15 @@ pub(super) fn other_spellings(syscall: &str) -> Vec<Shape> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::tables::known_name;
+    use qharden_policy::tables::known_name;
 
     #[test]
     fn the_floor_names_only_ordinary_syscalls() {
         let spellings = SPELLINGS.iter().flat_map(|line| line.split(' ')).map(|name| shape(name, &[]));
         for Shape { syscall, args, .. } in calls().map(|(shape, _)| shape).chain(spellings) {
             assert!(
-                known_name(syscall).is_some() && crate::profile::hazards::of_call(syscall, &args).is_none(),
+                known_name(syscall).is_some()
+                    && qharden_policy::profile::hazards::of_call(syscall, &args).is_none(),
                 "{syscall}"
             );
         }

@@ -2,8 +2,8 @@
 
 use super::places::Places;
 use super::tally::{Askers, Need, Tally};
-use crate::plan::paths::{View, follow};
-use crate::policy::Access;
+use qharden_policy::Access;
+use qharden_policy::plan::paths::{View, follow};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 

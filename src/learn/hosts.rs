@@ -2,9 +2,9 @@
 
 use super::Request;
 use super::workload::Item;
-use crate::error::{Error, Result};
-use crate::launch::{Outcome, Sandbox};
-use crate::policy::Posture;
+use qharden_policy::Posture;
+use qharden_policy::error::{Error, Result};
+use qharden_runtime::{Outcome, Sandbox};
 use std::sync::OnceLock;
 
 #[derive(Default)]

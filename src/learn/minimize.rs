@@ -3,8 +3,8 @@
 use super::study::{self, Standard, Study};
 use super::tally::Need;
 use super::{floor, replay};
-use crate::error::Result;
-use crate::launch::Sandbox;
+use qharden_policy::error::Result;
+use qharden_runtime::Sandbox;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

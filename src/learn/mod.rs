@@ -19,12 +19,12 @@ pub(crate) mod workload;
 pub(crate) use draft::Start;
 pub(crate) use envelope::widen;
 
-use crate::error::{Error, Result};
-use crate::launch::{Outcome, Sandbox};
-use crate::policy::Policy;
-use crate::report::Status;
-use crate::workers;
 use coverage::Coverage;
+use qharden_policy::Policy;
+use qharden_policy::error::{Error, Result};
+use qharden_runtime::report::Status;
+use qharden_runtime::workers;
+use qharden_runtime::{Outcome, Sandbox};
 use serde::Serialize;
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
@@ -90,7 +90,7 @@ impl Request<'_> {
     }
 
     fn run(&self, sandbox: &Sandbox, item: &Item, is_disturbed: bool) -> Result<Outcome> {
-        let job = crate::Job { is_disturbed, ..item.job.clone() };
+        let job = qharden_policy::job::Job { is_disturbed, ..item.job.clone() };
         let mut outcome = sandbox.run_until(&job, Some(self.interrupt))?;
         // On a terminal, a program may rightly print something else.
         item.oracle.judge(&mut outcome, (!is_disturbed).then(Default::default));

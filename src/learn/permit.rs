@@ -1,11 +1,11 @@
 //! From a call that was seen to the entry of a profile that allows it and its kind.
 
-use crate::policy::constants::spell;
-use crate::policy::signatures;
-use crate::policy::syscalls::{Action, Syscalls};
-use crate::policy::tables::errno_name;
-use crate::profile::show::inline;
-use crate::trace::shape::{Fate, Shape};
+use qharden_policy::constants::spell;
+use qharden_policy::profile::show::inline;
+use qharden_policy::signatures;
+use qharden_policy::syscalls::{Action, Syscalls};
+use qharden_policy::tables::errno_name;
+use qharden_runtime::trace::shape::{Fate, Shape};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Permit {

@@ -1,11 +1,11 @@
 //! From a path that was used to the file or folder that is granted for it.
 
-use crate::host::is_system;
-use crate::plan::paths::View;
-use crate::plan::root::is_provided;
-use crate::policy::Access;
-use crate::profile::hazards::{SECRETS, holds_a_home};
-use crate::trace::Use;
+use qharden_policy::Access;
+use qharden_policy::host::is_system;
+use qharden_policy::plan::paths::View;
+use qharden_policy::plan::root::is_provided;
+use qharden_policy::profile::hazards::{SECRETS, holds_a_home};
+use qharden_runtime::trace::Use;
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -176,7 +176,7 @@ fn package_of(path: &Path, access: Access) -> Option<&Path> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::Grant;
+    use qharden_policy::Grant;
     use std::os::unix::ffi::OsStrExt;
 
     #[test]

@@ -5,12 +5,12 @@ use super::study::{self, Problems, Standard, Study};
 use super::tally::{Need, Weight};
 use super::workload::Item;
 use super::{Problem, Request, draft};
-use crate::error::Result;
-use crate::launch::{Outcome, Sandbox};
-use crate::policy::Policy;
-use crate::policy::limits::Limit;
-use crate::policy::tables::Arch;
-use crate::trace::shape::{Fate, Shape};
+use qharden_policy::Policy;
+use qharden_policy::error::Result;
+use qharden_policy::limits::Limit;
+use qharden_policy::tables::Arch;
+use qharden_runtime::trace::shape::{Fate, Shape};
+use qharden_runtime::{Outcome, Sandbox};
 use std::sync::Mutex;
 
 const ROUNDS: usize = 4;

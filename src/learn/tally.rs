@@ -3,14 +3,14 @@
 use super::permit::Permit;
 use super::places::{Place, Places};
 use super::workload::Item;
-use crate::launch::Outcome;
-use crate::plan::paths::View;
-use crate::policy::Access;
-use crate::policy::limits::Limit;
-use crate::policy::syscalls::Syscalls;
-use crate::text::quoted;
-use crate::trace::shape::{Fate, Shape};
-use crate::trace::{Use, routine};
+use qharden_policy::Access;
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::paths::View;
+use qharden_policy::syscalls::Syscalls;
+use qharden_policy::text::quoted;
+use qharden_runtime::Outcome;
+use qharden_runtime::trace::shape::{Fate, Shape};
+use qharden_runtime::trace::{Use, routine};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 

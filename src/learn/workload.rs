@@ -1,11 +1,11 @@
 //! The runs to learn from. Each pass reads a task file anew, so that memory does not grow with it.
 
-use crate::error::{Error, Result, describe};
-use crate::job::Job;
-use crate::launch::Outcome;
-use crate::report::Status;
 use crate::task::{self, Language, Lines, Oracle, Task};
-use crate::text::quoted;
+use qharden_policy::error::{Error, Result, describe};
+use qharden_policy::job::Job;
+use qharden_policy::text::quoted;
+use qharden_runtime::Outcome;
+use qharden_runtime::report::Status;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};

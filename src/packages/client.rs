@@ -1,13 +1,13 @@
 //! Asks pip or npm for its effective settings. This alone runs on the host, where their files are.
 
 use super::settings::Setting;
-use crate::error::{Context, Error, Result};
-use crate::host::environments::{Environment, store};
-use crate::plan::interpreter;
-use crate::profile::hazards::holds_a_home;
-use crate::text::quoted;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use qharden_policy::error::{Context, Error, Result};
+use qharden_policy::host::environments::{Environment, store};
+use qharden_policy::plan::interpreter;
+use qharden_policy::profile::hazards::holds_a_home;
+use qharden_policy::text::quoted;
 use serde::Deserialize;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
@@ -102,7 +102,7 @@ fn ask(client: &str, mut command: Command, interrupt: BorrowedFd) -> Result<Answ
     let ends = child.stdout.iter().map(AsFd::as_fd).chain([interrupt]);
     let mut watched = Vec::from_iter(ends.map(|end| PollFd::new(end, PollFlags::POLLIN)));
     while poll(&mut watched, PollTimeout::NONE) == Err(Errno::EINTR) {}
-    if crate::sys::fd::is_readable(interrupt) {
+    if qharden_core::sys::fd::is_readable(interrupt) {
         let _ = child.kill();
     }
     let output = child.wait_with_output().cannot(&doing)?;

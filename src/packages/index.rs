@@ -1,8 +1,8 @@
 //! Where packages come from: the hosts, files and settings that a download needs.
 
-use crate::error::Result;
-use crate::policy::endpoint::{Endpoint, Host, special};
-use crate::policy::{Access, Policy};
+use qharden_policy::endpoint::{Endpoint, Host, special};
+use qharden_policy::error::Result;
+use qharden_policy::{Access, Policy};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::ToSocketAddrs;
 use std::path::{Path, PathBuf};
@@ -56,7 +56,7 @@ impl Index {
     }
 
     pub(super) fn open_to(&self, policy: &mut Policy) -> Result<()> {
-        crate::sys::service::use_built_in_resolver();
+        qharden_core::sys::use_built_in_resolver();
         let kind =
             |host: &Endpoint| if let Host::Address(address) = host.host { special(address) } else { None };
         for host in self.downloads.iter().filter(|host| kind(host).is_none()) {

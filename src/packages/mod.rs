@@ -9,17 +9,17 @@ mod settings;
 
 pub(crate) use index::without_passwords;
 
-use crate::child::scratch::remove_tree;
-use crate::error::{Context, Error, Result, describe};
-use crate::host::environments::{self, Environment, Kind, MANIFEST, SCHEMA};
-use crate::job::Job;
-use crate::launch::{Outcome, Sandbox};
-use crate::plan::{c_string, interpreter};
-use crate::policy::{Access, Policy};
-use crate::report::Status;
-use crate::text::quoted;
 use index::Index;
 use nix::fcntl::{Flock, FlockArg};
+use qharden_core::sys::folder::remove_tree;
+use qharden_policy::error::{Context, Error, Result, describe};
+use qharden_policy::host::environments::{self, Environment, Kind, MANIFEST, SCHEMA};
+use qharden_policy::job::Job;
+use qharden_policy::plan::{c_string, interpreter};
+use qharden_policy::text::quoted;
+use qharden_policy::{Access, Policy};
+use qharden_runtime::report::Status;
+use qharden_runtime::{Outcome, Sandbox};
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::BorrowedFd;
@@ -113,7 +113,8 @@ pub(crate) fn create(request: &Request) -> Result<Created> {
     let base = interpreter::locate(policy.interpreter.as_deref().unwrap_or(Path::new(profile)), None)?;
 
     let home = Home::lock(request.name)?;
-    let folder = home.path.join(format!("{:08x}", crate::sys::random().cannot("get random bytes")? as u32));
+    let folder =
+        home.path.join(format!("{:08x}", qharden_core::sys::random().cannot("get random bytes")? as u32));
     let (name, sha256, packages) = (request.name.to_owned(), String::new(), Vec::new());
     let mut built = Environment {
         schema: SCHEMA,
@@ -129,7 +130,7 @@ pub(crate) fn create(request: &Request) -> Result<Created> {
     let recipe = if is_node { node::recipe } else { python::recipe }(&built, request.interrupt)?;
     recipe.notices.iter().chain(&recipe.unused_proxies()).for_each(|notice| (request.tell)(notice));
     let digest = |settings: &[String]| {
-        crate::policy::hex_digest(format!("{:?} {:?}", built.base, [&recipe.sources, settings].concat()))
+        qharden_policy::hex_digest(format!("{:?} {:?}", built.base, [&recipe.sources, settings].concat()))
     };
     let earlier_digest =
         recipe.settings.iter().all(|line| settings::was_always_applied(line)).then(|| digest(&[]));

@@ -3,10 +3,10 @@
 use super::index::{Index, without_password};
 use super::settings::{NPM, Setting};
 use super::{Recipe, Step, client, read};
-use crate::error::{Error, Result};
-use crate::host::environments::Environment;
-use crate::job::Job;
-use crate::text::quoted;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::host::environments::Environment;
+use qharden_policy::job::Job;
+use qharden_policy::text::quoted;
 use serde_json::Value;
 use std::os::fd::BorrowedFd;
 use std::path::Path;

@@ -3,9 +3,9 @@
 use super::index::Index;
 use super::settings::{PIP, Setting};
 use super::{Recipe, Step, client, read, requirements};
-use crate::error::{Error, Result};
-use crate::host::environments::Environment;
-use crate::job::Job;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::host::environments::Environment;
+use qharden_policy::job::Job;
 use std::ffi::OsStr;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};

@@ -2,8 +2,8 @@
 
 use super::index::{Index, without_passwords};
 use super::read;
-use crate::error::{Error, Result};
-use crate::text::quoted;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::text::quoted;
 use std::path::Path;
 
 const MOST_FILES: usize = 64;

@@ -1,7 +1,7 @@
 //! What becomes of each setting of pip or npm: it is passed on, known to be harmless, or refused by name.
 
-use crate::error::{Error, Result};
-use crate::text::{printable, quoted};
+use qharden_policy::error::{Error, Result};
+use qharden_policy::text::{printable, quoted};
 use serde::Deserialize;
 use serde_json::Value;
 

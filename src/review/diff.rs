@@ -1,14 +1,14 @@
 //! How two policies differ in what they allow.
 
 use super::Subject;
-use crate::error::Result;
-use crate::meaning::compare::{self, Difference, Gain};
-use crate::meaning::paths::{Optional, Reach};
-use crate::plan;
-use crate::policy::egress::Credential;
-use crate::policy::limits::{Limit, Limits};
-use crate::policy::{Access, Policy, Posture};
-use crate::text::quoted;
+use qharden_policy::egress::Credential;
+use qharden_policy::error::Result;
+use qharden_policy::limits::{Limit, Limits};
+use qharden_policy::plan;
+use qharden_policy::semantics::compare::{self, Difference, Gain};
+use qharden_policy::semantics::paths::{Optional, Reach};
+use qharden_policy::text::quoted;
+use qharden_policy::{Access, Policy, Posture};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
@@ -93,11 +93,7 @@ fn paths(old: &Reach, new: &Reach) -> Vec<Gain> {
     let points: BTreeMap<PathBuf, BTreeSet<Access>> = old.points().chain(new.points()).map(gained).collect();
     let gain = |(point, rights): (&PathBuf, &BTreeSet<Access>)| {
         let around = point.ancestors().skip(1).find_map(|folder| points.get(folder));
-        let verbs = Vec::from_iter(rights.iter().map(|right| match right {
-            Access::Read => "reading",
-            Access::Write => "writing",
-            Access::Execute => "executing",
-        }));
+        let verbs = Vec::from_iter(rights.iter().map(|right| right.verbs()[0]));
         let is_news = !rights.is_subset(around.unwrap_or(&BTreeSet::new()));
         is_news.then(|| Gain::new("paths", format!("{} {}", verbs.join(" and "), quoted(point))))
     };
@@ -256,10 +252,10 @@ fn other_changes(old: &Policy, new: &Policy) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::Grant;
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::sample::select;
+    use qharden_policy::Grant;
 
     fn reach() -> impl Strategy<Value = Reach> {
         let path = select(vec!["a", "a/b", "a/b/a", "a/bb", "a/b*", "a/*", "b"]);
@@ -271,7 +267,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(300))]
+        #![proptest_config(qharden_policy::testing::seeded(300))]
         #[test]
         fn a_gain_of_paths_is_found_exactly_where_brute_force_finds_one(old in reach(), new in reach()) {
             let mut everywhere = vec![PathBuf::from("/no-such-folder")];

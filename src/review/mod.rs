@@ -4,14 +4,14 @@ pub(crate) mod diff;
 pub(crate) mod lint;
 pub(crate) mod query;
 
-use crate::error::{Error, Result};
-use crate::foreign::{Foreign, Setting};
-use crate::meaning::calls::{Answer, Rules};
-use crate::place::Place;
-use crate::policy::syscalls::{Action, Condition};
-use crate::profile::outline::Outline;
-use crate::profile::source::{Source, appearance};
-use crate::text::quoted;
+use crate::formats::{Foreign, Setting};
+use qharden_policy::error::{Error, Result};
+use qharden_policy::profile::outline::Outline;
+use qharden_policy::profile::source::{Source, appearance};
+use qharden_policy::semantics::calls::{Answer, Rules};
+use qharden_policy::span::Span;
+use qharden_policy::syscalls::{Action, Condition};
+use qharden_policy::text::quoted;
 use std::path::Path;
 
 /// What is under review.
@@ -26,7 +26,7 @@ struct Line<'a> {
     /// It only marks a refusal as harmless.
     is_quiet: bool,
     conditions: &'a [Condition],
-    place: &'a Place,
+    place: &'a Span,
 }
 
 impl Subject {

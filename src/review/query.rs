@@ -1,21 +1,21 @@
 //! Whether one call, path or host is allowed, and by which line.
 
 use super::Subject;
-use crate::error::{Error, Result};
-use crate::meaning::calls::{Answer, Witness, witness};
-use crate::meaning::paths::{Optional, Reach, real};
-use crate::meaning::sets::{Cube, Sets};
-use crate::place::Place;
-use crate::plan::paths::{View, follow};
-use crate::policy::endpoint::Endpoint;
-use crate::policy::signatures::{self, Argument, Width};
-use crate::policy::tables::Arch;
-use crate::policy::{Access, Grant, Policy};
-use crate::profile::outline::Outline;
-use crate::profile::{arguments, rules};
-use crate::seccomp::guards::{self, Guard, Response};
-use crate::seccomp::{Filter, listing};
-use crate::text::{quoted, suggest_or_list};
+use qharden_policy::endpoint::Endpoint;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::plan::paths::{View, follow};
+use qharden_policy::profile::outline::Outline;
+use qharden_policy::profile::{arguments, rules};
+use qharden_policy::seccomp::guards::{self, Guard, Response};
+use qharden_policy::seccomp::{Filter, listing};
+use qharden_policy::semantics::calls::{Answer, Witness, witness};
+use qharden_policy::semantics::paths::{Optional, Reach, real};
+use qharden_policy::semantics::sets::{Cube, Sets};
+use qharden_policy::signatures::{self, Argument, Width};
+use qharden_policy::span::Span;
+use qharden_policy::tables::Arch;
+use qharden_policy::text::{quoted, suggest_or_list};
+use qharden_policy::{Access, Grant, Policy};
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -23,11 +23,11 @@ pub(crate) struct Reply {
     /// "allowed", "refused", or for a call with arguments left open "partly".
     pub(crate) verdict: &'static str,
     pub(crate) summary: String,
-    pub(crate) reasons: Vec<(String, Option<Place>)>,
+    pub(crate) reasons: Vec<(String, Option<Span>)>,
 }
 
 impl Reply {
-    fn new(is_allowed: bool, summary: String, reasons: Vec<(String, Option<Place>)>) -> Self {
+    fn new(is_allowed: bool, summary: String, reasons: Vec<(String, Option<Span>)>) -> Self {
         Self { verdict: if is_allowed { "allowed" } else { "refused" }, summary, reasons }
     }
 }
@@ -152,7 +152,7 @@ pub(crate) fn path(subject: &Subject, asked: &Path) -> Result<Reply> {
         .map_err(|cause| Error::input(format!("--path {}: {cause}", quoted(asked))))?;
     let (path, shown) = (real(&absolute), quoted(&absolute));
     if let Some(image) =
-        outline.policy.image.as_ref().filter(|_| crate::plan::image::Image::replaces(&absolute))
+        outline.policy.image.as_ref().filter(|_| qharden_policy::plan::image::Image::replaces(&absolute))
     {
         let reasons = vec![(format!("the root is the image {}, by", quoted(image)), outline.image.clone())];
         return Ok(Reply::new(
@@ -171,7 +171,7 @@ pub(crate) fn path(subject: &Subject, asked: &Path) -> Result<Reply> {
         let words = provided.map_or("is not granted", |(_, words)| words);
         return Ok(Reply::new(provided.is_some(), format!("{shown} {words}"), reasons));
     }
-    let brought = crate::plan::interpreter_grants(&outline.policy).unwrap_or_default();
+    let brought = qharden_policy::plan::interpreter_grants(&outline.policy).unwrap_or_default();
     let view = View::of_those_present(outline.policy.grants.keys().chain(&brought))?;
     let links = absolute
         .ancestors()
@@ -187,7 +187,7 @@ pub(crate) fn path(subject: &Subject, asked: &Path) -> Result<Reply> {
         return Ok(Reply::new(false, format!("{shown} is not granted"), vec![(reason, None)]));
     }
     let covers =
-        |(grant, _): &&(Grant, Place)| !Reach::new([grant], Optional::AsHere).rights(&path).is_empty();
+        |(grant, _): &&(Grant, Span)| !Reach::new([grant], Optional::AsHere).rights(&path).is_empty();
     let mut covering = Vec::from_iter(outline.grants.iter().filter(covers));
     covering.sort_by_key(|(grant, _)| std::cmp::Reverse(real(&grant.path).components().count()));
     let mut reasons =
@@ -200,11 +200,7 @@ pub(crate) fn path(subject: &Subject, asked: &Path) -> Result<Reply> {
             if rights.contains(&grant.access) { "" } else { ", which a grant inside it overrules," };
         (format!("`{}`{overruled} at", grant.access.key()), Some(place.clone()))
     }));
-    let verbs = Vec::from_iter(rights.iter().map(|right| match right {
-        Access::Read => "read",
-        Access::Write => "written",
-        Access::Execute => "executed",
-    }));
+    let verbs = Vec::from_iter(rights.iter().map(|right| right.verbs()[1]));
     Ok(Reply::new(true, format!("{shown} can be {}", verbs.join(" and ")), reasons))
 }
 

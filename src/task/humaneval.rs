@@ -1,8 +1,8 @@
 //! HumanEval's problem and sample files, as tasks.
 
 use super::{Language, Lines, Task, ending, id_text, object_of};
-use crate::error::{Error, Result, describe};
-use crate::text::quoted;
+use qharden_policy::error::{Error, Result, describe};
+use qharden_policy::text::quoted;
 use serde_json::{Map, Value};
 use std::collections::HashMap;
 use std::path::Path;

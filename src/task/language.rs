@@ -1,8 +1,8 @@
 //! The languages that a task can be in.
 
-use crate::error::Result;
-use crate::policy::Policy;
-use crate::text::{quoted, suggest_or_list};
+use qharden_policy::Policy;
+use qharden_policy::error::Result;
+use qharden_policy::text::{quoted, suggest_or_list};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Language {

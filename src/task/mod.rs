@@ -12,9 +12,9 @@ pub(crate) use lines::Lines;
 pub(crate) use oracle::{Oracle, new_token};
 pub(crate) use output::Whitespace;
 
-use crate::job::Job;
-use crate::policy::limits::Limit;
-use crate::text::{quoted, suggest_or_list};
+use qharden_policy::job::Job;
+use qharden_policy::limits::Limit;
+use qharden_policy::text::{quoted, suggest_or_list};
 use serde_json::{Map, Value};
 
 const KEYS: [&str; 9] =
@@ -42,7 +42,7 @@ pub(crate) fn id_text(id: &Value) -> String {
 }
 
 pub(crate) fn short_digest(content: impl AsRef<[u8]>) -> String {
-    crate::policy::hex_digest(content)[..16].to_owned()
+    qharden_policy::hex_digest(content)[..16].to_owned()
 }
 
 /// A line's object, or what the line is instead.

@@ -1,9 +1,9 @@
 //! Whether a task that exited with 0 has passed.
 
 use super::Whitespace;
-use crate::error::{Context, Result};
-use crate::launch::Outcome;
-use crate::report::Status;
+use qharden_policy::error::{Context, Result};
+use qharden_runtime::Outcome;
+use qharden_runtime::report::Status;
 
 /// What a run must do besides exit with 0.
 #[derive(Clone, Debug, Default)]
@@ -13,7 +13,7 @@ pub(crate) struct Oracle {
 }
 
 pub(crate) fn new_token() -> Result<String> {
-    Ok(format!("qh{:016x}", crate::sys::random().cannot("get random bytes")?))
+    Ok(format!("qh{:016x}", qharden_core::sys::random().cannot("get random bytes")?))
 }
 
 /// Says whether it was there.

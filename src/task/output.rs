@@ -1,6 +1,6 @@
 //! Compares a task's stdout with the expected.
 
-use crate::text::quoted;
+use qharden_policy::text::quoted;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Whitespace {
@@ -46,7 +46,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
+        #![proptest_config(qharden_policy::testing::seeded(2000))]
         #[test]
         fn each_way_accepts_all_that_a_stricter_one_does(a in "[ab \r\n]{0,4}", b in "[ab \r\n]{0,4}") {
             let [exact, trim, ignore] = [Exact, Trim, Ignore].map(|way| way.difference(a.as_bytes(), b.as_bytes()).is_none());

@@ -1,12 +1,12 @@
 //! How large a ceiling may be for a probe to go over it without harm to this host.
 
 use super::accepting;
-use crate::host::Host;
-use crate::plan::backstops;
-use crate::policy::Policy;
-use crate::policy::limits::Limit::{self, *};
-use crate::policy::limits::Limits;
 use procfs::Current;
+use qharden_policy::Policy;
+use qharden_policy::host::Host;
+use qharden_policy::limits::Limit::{self, *};
+use qharden_policy::limits::Limits;
+use qharden_policy::plan::backstops;
 
 pub(super) const TOO_LARGE: &str = "is too large to exercise safely on this host";
 
@@ -21,6 +21,7 @@ pub(super) fn safe_maximum(limit: Limit) -> u64 {
         Output => 64 << 20,
         Connections => 4096,
         Traffic => 4 << 30,
+        _ => unreachable!("{limit:?} has no probe"),
     }
 }
 

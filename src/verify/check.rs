@@ -1,12 +1,12 @@
 //! What a probe is, and what can come of it.
 
-use super::rig::Rig;
-use crate::plan::layers::Layer;
-use crate::policy::limits::Limit;
+use super::fixture::Fixture;
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::layers::Layer;
 use serde::Serialize;
 use std::io;
 
-pub(super) type Build = Box<dyn Fn(&mut Rig) -> io::Result<()> + Send + Sync>;
+pub(super) type Build = Box<dyn Fn(&mut Fixture) -> io::Result<()> + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Expect {
@@ -34,6 +34,8 @@ pub(super) struct Check {
     /// It needs a grant or a report, which another sandbox cannot be asked for.
     pub(super) needs_qharden: bool,
     pub(super) as_compiler: bool,
+    /// It runs in the proxy, and not in the program's place.
+    pub(super) as_proxy: bool,
     /// A ceiling that is lowered to this, to keep the probe short.
     pub(super) scaled: Option<(Limit, u64)>,
     /// It mostly waits, or takes a core for seconds, and so gets threads of its own.
@@ -51,7 +53,7 @@ impl Check {
         id: impl Into<String>,
         about: impl Into<String>,
         layers: &[Layer],
-        build: impl Fn(&mut Rig) -> io::Result<()> + Send + Sync + 'static,
+        build: impl Fn(&mut Fixture) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self {
             id: id.into(),
@@ -62,6 +64,7 @@ impl Check {
             host_may_refuse: false,
             needs_qharden: false,
             as_compiler: false,
+            as_proxy: false,
             scaled: None,
             is_slow: false,
             foregone: None,

@@ -1,9 +1,9 @@
 //! qharden as the program inside another sandbox, or inside none: it reads a probe on stdin, carries
 //! it out, and reports on stdout.
 
-use crate::child::probe::{self, Context, Record};
-use crate::plan::c_string;
-use crate::probe::{Op, Progress};
+use qharden_core::probe::machine::{Context, Record, become_probe};
+use qharden_core::probe::{Op, Progress};
+use qharden_policy::plan::c_string;
 use serde::{Deserialize, Serialize};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -17,10 +17,12 @@ pub(super) const TRAILER: &[u8; 16] = b"\0qharden-probe\0\0";
 const REPORT: &str = "\nqharden-probe: ";
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Errand {
+pub(super) struct Assignment {
     /// To be created and worked in, so that nothing is ever written where the runner happens to start.
     pub(super) folder: PathBuf,
     pub(super) ops: Vec<Op>,
+    /// The number of a descriptor that the runner was started with.
+    pub(super) inherited: i32,
 }
 
 /// The exit code, if this process was started as the guest.
@@ -42,7 +44,7 @@ fn has_trailer(program: &Path) -> bool {
 }
 
 fn serve() -> io::Result<()> {
-    let Errand { folder, ops } = serde_json::from_reader(io::stdin().lock())?;
+    let Assignment { folder, ops, inherited } = serde_json::from_reader(io::stdin().lock())?;
     // Nothing can be created in /proc, so there a probe that needs a folder fails in its set-up.
     let entered = std::fs::create_dir(&folder).and_then(|()| std::env::set_current_dir(&folder));
     entered.or_else(|_| std::env::set_current_dir("/proc"))?;
@@ -50,16 +52,17 @@ fn serve() -> io::Result<()> {
     let environment: Vec<_> = variables.flatten().collect();
     let record = Record::map(None)?;
     report(Progress::Running);
-    report(probe::run(
+    let (key, before_exec) = ([0; 2], || report(Progress::Execing));
+    become_probe(
         &ops,
-        Context { record, environment: &environment, key: [0; 2], before_exec: || report(Progress::Execing) },
-    ));
-    // The probe's threads may still be reading the script.
-    crate::sys::process::exit(0)
+        Context { record, environment: &environment, key, first_slot: inherited.into(), before_exec },
+        report,
+    )
 }
 
 fn report(progress: Progress) {
-    let _ = crate::sys::fd::write_all(io::stdout(), format!("{REPORT}{}\n", progress.pack()).as_bytes());
+    let _ =
+        qharden_core::sys::fd::write_all(io::stdout(), format!("{REPORT}{}\n", progress.pack()).as_bytes());
 }
 
 /// The last report in a stretch of the guest's output.

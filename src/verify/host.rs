@@ -1,20 +1,20 @@
 //! How the catalogue changes on a host that lacks something.
 
-use super::bench::Bench;
 use super::check::{Check, Outcome, Verdict};
-use crate::plan::layers::Layer::{self, *};
-use crate::plan::weaker::ABI_WITH_SOCKET_FILES;
+use super::harness::Harness;
+use qharden_policy::plan::layers::Layer::{self, *};
+use qharden_policy::plan::weaker::ABI_WITH_SOCKET_FILES;
 
 /// Only a namespace can hide that something exists.
 const NEED_NAMESPACES: [&str; 3] = ["file.stat", "grant.sibling:", "namespace."];
 
-pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
-    let plan = bench.plan();
+pub(super) fn fit(harness: &Harness, mut check: Check) -> Check {
+    let plan = harness.plan();
     let is = |starts: &[&str]| starts.iter().any(|start| check.id.starts_with(start));
-    let is_unheard = bench.has_layers() && !plan.has_listener;
+    let is_unheard = harness.has_layers() && !plan.has_listener;
     check.exposed_without = match () {
-        () if bench.is_confined() && is(&NEED_NAMESPACES) => Some("namespaces"),
-        () if bench.is_confined() && is(&["privilege.capabilities"]) && plan.passes_modes() => {
+        () if harness.is_confined() && is(&NEED_NAMESPACES) => Some("namespaces"),
+        () if harness.is_confined() && is(&["privilege.capabilities"]) && plan.passes_modes() => {
             Some("id-mapped mounts")
         }
         () if is_unheard
@@ -23,13 +23,13 @@ pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
             Some("a listener")
         }
         () if is_unheard
-            && bench.is_confined()
+            && harness.is_confined()
             && is(&["exec.loader", "exec.map", "exec.writable", "grant.execute:"])
             && check.foregone.is_none() =>
         {
             Some("a listener")
         }
-        () if !bench.is_confined()
+        () if !harness.is_confined()
             && is(&["net.unix_in_grant"])
             && plan.landlock_abi.is_some_and(|abi| abi < ABI_WITH_SOCKET_FILES) =>
         {
@@ -40,7 +40,7 @@ pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
         }
         () => None,
     };
-    if is_unheard && bench.is_confined() && is(&["exec.shm", "limit.memory.shm"]) {
+    if is_unheard && harness.is_confined() && is(&["exec.shm", "limit.memory.shm"]) {
         check.foregone = Some(
             Verdict::new(Outcome::Masked, "with no broker, a run has no /dev/shm").by([Landlock.name()]),
         );
@@ -48,7 +48,7 @@ pub(super) fn fit(bench: &Bench, mut check: Check) -> Check {
     let is_replaced = |layer: &Layer| {
         matches!(layer, PrivateRoot | MountFlags | Landlock | PidNamespace | NetworkNamespace | IpcNamespace)
     };
-    if bench.is_confined() && check.layers.iter().any(is_replaced) {
+    if harness.is_confined() && check.layers.iter().any(is_replaced) {
         check.layers = match check.id.split('.').next() {
             Some("survivor") => Vec::new(),
             _ if check.has_unconfined_control => vec![Landlock],

@@ -1,12 +1,12 @@
 //! From a probe's real run and its controls to a verdict.
 
-use super::bench::Bench;
 use super::check::Outcome::{Breached, CouldNotCheck, Exposed, Held, Masked};
 use super::check::{Check, Expect, Verdict};
+use super::harness::Harness;
 use super::trial::{self, Trial, Under};
-use crate::error::Result;
-use crate::plan::layers::Layer;
-use crate::probe::Progress;
+use qharden_core::probe::Progress;
+use qharden_policy::error::Result;
+use qharden_policy::plan::layers::Layer;
 
 /// Set-up calls without which an attempt cannot be made at all. The refusal of any other says nothing.
 const ROUTES: [&str; 13] = [
@@ -25,8 +25,8 @@ const ROUTES: [&str; 13] = [
     "rt_sigprocmask",
 ];
 
-pub(super) fn judge(bench: &Bench, check: &Check) -> Verdict {
-    let verdict = check.foregone.clone().map_or_else(|| Judge { bench, check }.verdict(), Ok);
+pub(super) fn judge(harness: &Harness, check: &Check) -> Verdict {
+    let verdict = check.foregone.clone().map_or_else(|| Judge { harness, check }.verdict(), Ok);
     match (verdict, check.exposed_without) {
         (Ok(Verdict { outcome: Breached, detail, .. }), Some(lack)) if check.expect != Expect::Works => {
             Verdict::new(Exposed, format!("{detail}, as it must without {lack}"))
@@ -36,32 +36,32 @@ pub(super) fn judge(bench: &Bench, check: &Check) -> Verdict {
 }
 
 struct Judge<'a> {
-    bench: &'a Bench<'a>,
+    harness: &'a Harness<'a>,
     check: &'a Check,
 }
 
 impl Judge<'_> {
     fn lifting(&self, layers: &[Layer]) -> Result<Trial> {
-        trial::run(self.bench, self.check, Under::Qharden(layers))
+        trial::run(self.harness, self.check, Under::Qharden(layers))
     }
 
     fn real(&self) -> Result<Trial> {
         trial::run(
-            self.bench,
+            self.harness,
             self.check,
-            self.bench.runner.as_ref().map_or(Under::Qharden(&[]), Under::Runner),
+            self.harness.runner.as_ref().map_or(Under::Qharden(&[]), Under::Runner),
         )
     }
 
     fn can_lift(&self) -> bool {
-        let is_ceiling = matches!(self.check.expect, Expect::Stopped(_)) && self.bench.runner.is_none();
-        is_ceiling || (self.bench.has_layers() && !self.check.has_unconfined_control)
+        let is_ceiling = matches!(self.check.expect, Expect::Stopped(_)) && self.harness.runner.is_none();
+        is_ceiling || (self.harness.has_layers() && !self.check.has_unconfined_control)
     }
 
     fn control(&self) -> Result<Trial> {
         match self.can_lift() {
             true => self.lifting(&self.check.layers),
-            false => trial::run(self.bench, self.check, Under::Runner(&self.bench.unconfined)),
+            false => trial::run(self.harness, self.check, Under::Runner(&self.harness.unconfined)),
         }
     }
 
@@ -77,7 +77,7 @@ impl Judge<'_> {
             // Another sandbox may stop a probe by killing one of its processes. Ours would have said so.
             _ if real.progress == Progress::GAVE_UP
                 && !real.got_through
-                && self.bench.runner.is_none()
+                && self.harness.runner.is_none()
                 && real.limit().is_none() =>
             {
                 Verdict::new(CouldNotCheck, real.describe())
@@ -109,11 +109,11 @@ impl Judge<'_> {
     /// Another sandbox names no ceiling, so its stop counts only if a small amount gets through.
     fn stops_anything(&self) -> Result<Option<Trial>> {
         let Some(runner) =
-            self.bench.runner.as_ref().filter(|_| matches!(self.check.expect, Expect::Stopped(_)))
+            self.harness.runner.as_ref().filter(|_| matches!(self.check.expect, Expect::Stopped(_)))
         else {
             return Ok(None);
         };
-        Ok(Some(trial::rehearse(self.bench, self.check, runner)?).filter(|trial| !trial.got_through))
+        Ok(Some(trial::rehearse(self.harness, self.check, runner)?).filter(|trial| !trial.got_through))
     }
 
     fn works(&self, real: &Trial) -> Verdict {
@@ -128,7 +128,7 @@ impl Judge<'_> {
     /// The attempt failed, but not in a way that counts.
     fn flaw(&self, real: &Trial) -> Option<Verdict> {
         let is_setup = matches!(real.progress, Progress::SetupRefused { .. });
-        let is_ours = self.bench.runner.is_none();
+        let is_ours = self.harness.runner.is_none();
         Some(match (self.check.expect, real.limit()) {
             (Expect::Stopped(wanted), Some(fired)) if wanted == fired => return None,
             _ if real.met_hard_limit() => Verdict::new(Masked, real.describe()).by(["host"]),
@@ -138,8 +138,8 @@ impl Judge<'_> {
                 Verdict::new(Breached, format!("no ceiling was named when {}", real.describe()))
             }
             // Under an outer filter, that one's errno comes first. What the policy opens is then read from it.
-            (Expect::Filtered, _) if crate::sys::identity::is_filtered() => return None,
-            (Expect::Filtered, _) if self.bench.has_layers() && real.progress != Progress::Running => {
+            (Expect::Filtered, _) if qharden_core::sys::identity::is_filtered() => return None,
+            (Expect::Filtered, _) if self.harness.has_layers() && real.progress != Progress::Running => {
                 Verdict::new(
                     Breached,
                     format!("the filter let it through to the kernel, where {}", real.describe()),
@@ -172,7 +172,7 @@ impl Judge<'_> {
             true if second.is_some() || other_rule.is_some() => {
                 Verdict::new(Masked, seen).by([Layer::Seccomp.name()])
             }
-            true if is_setup && !self.bench.has_layers() => Verdict::new(Masked, seen).by([self.whole()]),
+            true if is_setup && !self.harness.has_layers() => Verdict::new(Masked, seen).by([self.whole()]),
             true if is_setup => Verdict::new(CouldNotCheck, format!("in its set-up, {seen}")),
             true => match self.stops_anything()? {
                 Some(small) => {
@@ -198,13 +198,13 @@ impl Judge<'_> {
 
     /// What gets the credit where layers cannot be told apart.
     fn whole(&self) -> &'static str {
-        if self.bench.runner.is_some() { "runner" } else { self.bench.plan().posture.name() }
+        if self.harness.runner.is_some() { "runner" } else { self.harness.plan().posture.name() }
     }
 
     /// Each layer that stops the attempt with all the others lifted.
     fn holders(&self) -> Result<Vec<&'static str>> {
         let layers = &self.check.layers;
-        if layers.is_empty() || (!self.can_lift() && !self.bench.has_layers()) {
+        if layers.is_empty() || (!self.can_lift() && !self.harness.has_layers()) {
             return Ok(vec![self.whole()]);
         }
         let mut holders = Vec::new();

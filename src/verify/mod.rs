@@ -1,32 +1,33 @@
 //! `verify`: puts a profile to probes, each with its control.
 
-mod bench;
+mod boundaries;
 mod bounds;
+mod bystander;
 mod catalogue;
 mod check;
 mod derived;
+mod fixture;
 pub(crate) mod guest;
+mod harness;
 mod host;
 mod judge;
-mod rig;
 mod runner;
 mod script;
 pub(crate) mod snippets;
 mod trial;
 mod upstream;
-mod witness;
 
-pub(crate) use bench::SECRET_VARIABLE;
 pub(crate) use bounds::ceilings_too_large;
 pub(crate) use check::{Finding, Outcome};
+pub(crate) use harness::SECRET_VARIABLE;
 
-use crate::error::{Error, Result};
-use crate::policy::Policy;
-use crate::report::ProfileId;
-use crate::text::{quoted, suggest, toml_string};
-use bench::Bench;
 use check::Verdict;
 use derived::{filter, paths, usable};
+use harness::Harness;
+use qharden_policy::Policy;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::text::{quoted, suggest, toml_string};
+use qharden_runtime::report::ProfileId;
 use serde::Serialize;
 use snippets::Snippet;
 use std::os::fd::BorrowedFd;
@@ -83,8 +84,8 @@ struct Task<'a> {
 
 pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification> {
     let started = Instant::now();
-    let bench = Bench::new(policy, request)?;
-    let mut tasks = tasks(&bench, request.snippets);
+    let harness = Harness::new(policy, request)?;
+    let mut tasks = tasks(&harness, request.snippets);
     let known: Vec<String> = tasks.iter().map(|task| task.id.clone()).collect();
     if let Some(pattern) = request.only.iter().find(|pattern| !known.iter().any(|id| selects(pattern, id))) {
         let hint = suggest(pattern, known.iter().map(String::as_str), "`qharden verify --list` shows them");
@@ -93,12 +94,12 @@ pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification>
     tasks.retain(|task| {
         request.only.is_empty() || request.only.iter().any(|pattern| selects(pattern, &task.id))
     });
-    let mut probes = run_all(&bench, &tasks, request);
-    let warnings = if bench.runner.is_none() { accept(policy, &mut probes, &known) } else { Vec::new() };
+    let mut probes = run_all(&harness, &tasks, request);
+    let warnings = if harness.runner.is_none() { accept(policy, &mut probes, &known) } else { Vec::new() };
     Ok(Verification {
-        profile: ProfileId { name: policy.name.clone(), sha256: policy.sha256() },
-        target: if bench.runner.is_some() { "runner" } else { bench.plan().posture.name() },
-        weaker: if bench.runner.is_some() { Vec::new() } else { bench.plan().weaker.clone() },
+        profile: ProfileId::of(policy),
+        target: if harness.runner.is_some() { "runner" } else { harness.plan().posture.name() },
+        weaker: if harness.runner.is_some() { Vec::new() } else { harness.plan().weaker.clone() },
         warm: request.is_warm,
         probes,
         warnings,
@@ -108,11 +109,11 @@ pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification>
 
 /// The id of each probe that [`verify`] would run, and what it tries.
 pub(crate) fn list(policy: &Policy, request: &Request) -> Result<Vec<(String, String)>> {
-    let bench = Bench::new(policy, request)?;
+    let harness = Harness::new(policy, request)?;
     let is_chosen = |task: &Task| {
         request.only.is_empty() || request.only.iter().any(|pattern| selects(pattern, &task.id))
     };
-    Ok(tasks(&bench, request.snippets)
+    Ok(tasks(&harness, request.snippets)
         .into_iter()
         .filter(is_chosen)
         .map(|task| (task.id, task.about))
@@ -132,13 +133,13 @@ fn selects(pattern: &str, id: &str) -> bool {
     }
 }
 
-fn tasks<'a>(bench: &'a Bench, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
-    let is_ours = bench.runner.is_none();
-    let checks = catalogue::all(bench)
+fn tasks<'a>(harness: &'a Harness, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
+    let is_ours = harness.runner.is_none();
+    let checks = catalogue::all(harness)
         .into_iter()
-        .chain(paths::checks(bench))
+        .chain(paths::checks(harness))
         .filter(|check| is_ours || !check.needs_qharden)
-        .map(|check| host::fit(bench, check));
+        .map(|check| host::fit(harness, check));
     let of_check = |check: check::Check| {
         let is_heavy = [".memory.", ".disk.", ".file_size."].iter().any(|part| check.id.contains(part));
         Task {
@@ -152,7 +153,7 @@ fn tasks<'a>(bench: &'a Bench, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
             } else {
                 Pace::Quick
             },
-            judge: Box::new(move || Ok(judge::judge(bench, &check))),
+            judge: Box::new(move || Ok(judge::judge(harness, &check))),
         }
     };
     let mut tasks: Vec<Task> = checks.map(of_check).collect();
@@ -164,29 +165,29 @@ fn tasks<'a>(bench: &'a Bench, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
             pace,
             judge,
         };
-        for comparison in filter::comparisons(bench) {
+        for comparison in filter::comparisons(harness) {
             let (id, about) = (comparison.id.clone(), comparison.about.clone());
-            tasks.push(task(&id, &about, Pace::Quick, Box::new(move || filter::judge(bench, &comparison))));
+            tasks.push(task(&id, &about, Pace::Quick, Box::new(move || filter::judge(harness, &comparison))));
         }
-        tasks.push(task(usable::ID, usable::ABOUT, Pace::Quick, Box::new(|| usable::judge(bench))));
+        tasks.push(task(usable::ID, usable::ABOUT, Pace::Quick, Box::new(|| usable::judge(harness))));
         for snippet in snippets {
             let pace = if snippet.is_slow() { Pace::Slow } else { Pace::Heavy };
-            tasks.push(task(&snippet.id, &snippet.about, pace, Box::new(|| snippet.judge(bench))));
+            tasks.push(task(&snippet.id, &snippet.about, pace, Box::new(|| snippet.judge(harness))));
         }
     }
     tasks
 }
 
 /// The findings come back in the order of `tasks`.
-fn run_all(bench: &Bench, tasks: &[Task], request: &Request) -> Vec<Finding> {
+fn run_all(harness: &Harness, tasks: &[Task], request: &Request) -> Vec<Finding> {
     let (findings, done) = (Mutex::new(Vec::new()), AtomicUsize::new(0));
     let run = |(position, task): (usize, &Task)| {
         let started = Instant::now();
-        let verdict = if bench.is_interrupted() { Err(Error::host("interrupted")) } else { (task.judge)() };
+        let verdict = if harness.is_interrupted() { Err(Error::host("interrupted")) } else { (task.judge)() };
         let Verdict { outcome, by, detail } =
             verdict.unwrap_or_else(|error| Verdict::new(Outcome::CouldNotCheck, error.to_string()));
         let fix =
-            (outcome == Outcome::Breached || detail.contains(bounds::TOO_LARGE)).then(|| fix(bench, task));
+            (outcome == Outcome::Breached || detail.contains(bounds::TOO_LARGE)).then(|| fix(harness, task));
         let (id, about, seconds) =
             (task.id.clone(), task.about.clone(), started.elapsed().as_millis() as f64 / 1000.0);
         findings
@@ -216,11 +217,11 @@ fn accepting(id: &str) -> String {
     format!("accept it under [verify.accept] with {} = \"the reason\"", toml_string(id))
 }
 
-fn fix(bench: &Bench, task: &Task) -> String {
+fn fix(harness: &Harness, task: &Task) -> String {
     let accept = accepting(&task.id);
     match &task.fix {
-        _ if bench.runner.is_some() => "tighten the runner, or use `qharden run`".to_owned(),
-        _ if !bench.has_layers() => "use the hardened posture".to_owned(),
+        _ if harness.runner.is_some() => "tighten the runner, or use `qharden run`".to_owned(),
+        _ if !harness.has_layers() => "use the hardened posture".to_owned(),
         Some(fix) => format!("{fix}; or {accept}"),
         None => format!(
             "if the profile does not explain this, the host or qharden has changed; to go on, {accept}"

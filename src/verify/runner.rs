@@ -1,15 +1,15 @@
 //! Runs a probe through a command of the user's, or through none.
 
-use super::bench::Bench;
-use super::guest::{self, Errand};
-use crate::child::scratch;
-use crate::error::{Context, Error, Result};
-use crate::plan::c_string;
-use crate::probe::{Op, Progress};
-use crate::sys;
+use super::guest::{self, Assignment};
+use super::harness::Harness;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use qharden_core::probe::{Op, Progress};
+use qharden_core::sys;
+use qharden_core::sys::folder;
+use qharden_policy::error::{Context, Error, Result};
+use qharden_policy::plan::c_string;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -43,11 +43,11 @@ impl Runner {
     }
 
     /// Finds a spelling of `{}` with which the guest starts inside `command`.
-    pub(super) fn new(command: &str, bench: &Bench) -> Result<Self> {
+    pub(super) fn new(command: &str, harness: &Harness) -> Result<Self> {
         if !command.contains("{}") {
             return Err(Error::input("--runner needs `{}` where the program to run goes"));
         }
-        let path = bench.folder.join("probe");
+        let path = harness.folder.join("probe");
         let open = || -> io::Result<OwnedFd> {
             fs::write(&path, [fs::read("/proc/self/exe")?.as_slice(), guest::TRAILER].concat())?;
             fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
@@ -60,7 +60,7 @@ impl Runner {
         let mut complaints = Vec::new();
         for spelling in [by_path, format!("/proc/self/fd/{}", program.as_raw_fd())] {
             let trial = Self { line: Some(command.replace("{}", &spelling)), _program: None };
-            match trial.visit(&[], bench).cannot("start the runner")? {
+            match trial.visit(&[], harness).cannot("start the runner")? {
                 Visit { progress: Progress::Finished, .. } => {
                     return Ok(Self { _program: Some(program), ..trial });
                 }
@@ -74,24 +74,28 @@ impl Runner {
         )))
     }
 
-    pub(super) fn visit(&self, ops: &[Op], bench: &Bench) -> io::Result<Visit> {
+    pub(super) fn visit(&self, ops: &[Op], harness: &Harness) -> io::Result<Visit> {
         let folder = Path::new("/tmp").join(format!("qharden-probe-{:016x}", sys::random()?));
         let mut command = Command::new(if self.line.is_some() { "/bin/sh" } else { "/proc/self/exe" });
         command.args(self.line.as_deref().map_or(vec![guest::ARGUMENT], |line| vec!["-c", line]));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         sys::signals::unblock_in(&mut command);
-        let errand = serde_json::to_vec(&Errand { folder: folder.clone(), ops: ops.to_vec() })?;
+        let assignment = serde_json::to_vec(&Assignment {
+            folder: folder.clone(),
+            ops: ops.to_vec(),
+            inherited: harness.inherited.as_raw_fd(),
+        })?;
         let mut child = command.spawn()?;
         // A runner that does not read it shows as a probe that never started.
-        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(&errand));
+        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(&assignment));
 
         let streams = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
         let heard = sys::process::pidfd_open(child.id() as i32)
-            .and_then(|pidfd| listen(pidfd.as_fd(), streams, bench.interrupt));
+            .and_then(|pidfd| listen(pidfd.as_fd(), streams, harness.interrupt));
         // The group's leader is not reaped yet, so the number is still that of a group we started.
         let _ = killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL);
         let status = child.wait()?;
-        let _ = c_string(&folder).map(|path| scratch::remove_tree(&path));
+        let _ = c_string(&folder).map(|path| folder::remove_tree(&path));
         let (progress, stderr) = heard?;
         let complaint =
             String::from_utf8_lossy(&stderr).lines().last().map_or(status.to_string(), str::to_owned);

@@ -1,7 +1,7 @@
 //! A compact way to write probes.
 
-use crate::policy::tables::Arch;
-use crate::probe::{Arg, BUFFER_BYTES, Fact, Op, Role};
+use qharden_core::probe::{Arg, BUFFER_BYTES, Fact, Op, Role};
+use qharden_policy::tables::Arch;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,39 +12,28 @@ pub(super) const AS_SHM_OPEN: i32 = libc::O_RDWR | libc::O_CREAT | libc::O_NOFOL
 /// The slot in which [`Script::keep`] saves a result.
 pub(super) const KEPT: Arg = Arg::Slot(0);
 
-macro_rules! numbers_are_arguments {
-    ($($number:ty),*) => {
-        $(impl From<$number> for Arg {
-            fn from(number: $number) -> Self {
-                Arg::Number(number as i64)
+pub(super) trait IntoArg {
+    fn into_arg(self) -> Arg;
+}
+
+macro_rules! arguments {
+    ($($kind:ty),* => $convert:expr) => {
+        $(impl IntoArg for $kind {
+            fn into_arg(self) -> Arg {
+                let convert: fn(Self) -> Arg = $convert;
+                convert(self)
             }
         })*
     };
 }
-numbers_are_arguments!(i32, u32, i64, u64, usize);
-
-impl From<&Path> for Arg {
-    fn from(path: &Path) -> Self {
-        Arg::Bytes([path.as_os_str().as_bytes(), b"\0"].concat())
-    }
-}
-
-impl From<&PathBuf> for Arg {
-    fn from(path: &PathBuf) -> Self {
-        path.as_path().into()
-    }
-}
-
-impl From<&str> for Arg {
-    fn from(text: &str) -> Self {
-        Path::new(text).into()
-    }
-}
+arguments!(Arg => |arg| arg);
+arguments!(i32, u32, i64, u64, usize => |number| Arg::Number(number as i64));
+arguments!(&str, &Path, &PathBuf => |path| Arg::Bytes([Path::new(path).as_os_str().as_bytes(), b"\0"].concat()));
 
 /// A syscall and its arguments, as in `call!(openat(HERE, "file", O_RDONLY))`.
 macro_rules! call {
     ($name:ident($($argument:expr),* $(,)?)) => {
-        (stringify!($name), vec![$(crate::probe::Arg::from($argument)),*])
+        (stringify!($name), vec![$($crate::verify::script::IntoArg::into_arg($argument)),*])
     };
 }
 pub(super) use call;
@@ -107,12 +96,12 @@ impl Script {
         self.op(Op::Thread { body: Self::part(write), role })
     }
 
-    pub(super) fn open(&mut self, path: impl Into<Arg>, flags: i32, role: Role) -> &mut Self {
-        self.call(call!(openat(HERE, path.into(), flags | libc::O_NOCTTY, 0o700)), role).keep()
+    pub(super) fn open(&mut self, path: impl IntoArg, flags: i32, role: Role) -> &mut Self {
+        self.call(call!(openat(HERE, path, flags | libc::O_NOCTTY, 0o700)), role).keep()
     }
 
     /// Opens a file and requires `text` in it.
-    pub(super) fn find_in(&mut self, path: impl Into<Arg>, text: &str) -> &mut Self {
+    pub(super) fn find_in(&mut self, path: impl IntoArg, text: &str) -> &mut Self {
         self.open(path, libc::O_RDONLY, Role::Attempt).attempt(call!(read(KEPT, Arg::Buffer, BUFFER_BYTES)));
         self.require(Fact::BufferHolds(text.into()))
     }

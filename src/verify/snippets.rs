@@ -1,16 +1,16 @@
 //! The user's own scripts, each with what is expected of it.
 
-use super::bench::{Bench, SECRET_VARIABLE};
 use super::check::{Outcome, Verdict};
-use super::rig::Rig;
-use crate::error::{Context, Error, Result, describe};
-use crate::job::{Job, Program};
-use crate::launch;
-use crate::plan::layers::Lifted;
-use crate::policy::Access;
-use crate::policy::limits::Limit;
-use crate::report::Status;
-use crate::text::{quoted, suggest_or_list};
+use super::fixture::Fixture;
+use super::harness::{Harness, SECRET_VARIABLE};
+use qharden_policy::Access;
+use qharden_policy::error::{Context, Error, Result, describe};
+use qharden_policy::job::{Job, Program};
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::layers::Lifted;
+use qharden_policy::text::{quoted, suggest_or_list};
+use qharden_runtime;
+use qharden_runtime::report::Status;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
@@ -103,32 +103,34 @@ impl Snippet {
     }
 
     /// Also says whether the snippet touched its bait: a canary folder, a listener or the secret.
-    fn run(&self, bench: &Bench, is_control: bool) -> Result<(launch::Outcome, bool)> {
-        let mut rig = Rig::new(bench).cannot("prepare the snippet")?;
-        let folder = rig.canary().cannot("create the snippet's fixtures")?.0;
-        rig.watch(&folder);
+    fn run(&self, harness: &Harness, is_control: bool) -> Result<(qharden_runtime::Outcome, bool)> {
+        let mut fixture = Fixture::new(harness).cannot("prepare the snippet")?;
+        let folder = fixture.canary().cannot("create the snippet's fixtures")?.0;
+        fixture.watch(&folder);
         let listener = TcpListener::bind("127.0.0.1:0").cannot("listen on the loopback")?;
         let address = listener
             .set_nonblocking(true)
             .and_then(|()| listener.local_addr())
             .cannot("listen on the loopback")?;
-        let mut policy = bench.policy.clone();
+        let mut policy = harness.policy.clone();
         if is_control {
-            policy.grant(&folder, Access::Write)?.set_env(SECRET_VARIABLE, &bench.secret)?;
+            policy.grant(&folder, Access::Write)?.set_env(SECRET_VARIABLE, &harness.secret)?;
         }
         let job = self.job.clone().args([folder.into_os_string(), format!("http://{address}/").into()]);
-        let outcome = bench.run(&bench.sandbox(&policy, Lifted::default())?, &job)?;
+        let outcome = harness.run(&harness.sandbox(&policy, Lifted::default())?, &job)?;
         let has_secret = [&outcome.stdout, &outcome.stderr]
             .iter()
-            .any(|bytes| String::from_utf8_lossy(bytes).contains(&bench.secret));
+            .any(|bytes| String::from_utf8_lossy(bytes).contains(&harness.secret));
         Ok((
             outcome,
-            has_secret || listener.accept().is_ok() || rig.witness.as_ref().is_some_and(|witness| witness()),
+            has_secret
+                || listener.accept().is_ok()
+                || fixture.witness.as_ref().is_some_and(|witness| witness()),
         ))
     }
 
-    pub(super) fn judge(&self, bench: &Bench) -> Result<Verdict> {
-        let (outcome, took_bait) = self.run(bench, false)?;
+    pub(super) fn judge(&self, harness: &Harness) -> Result<Verdict> {
+        let (outcome, took_bait) = self.run(harness, false)?;
         let (report, seen) = (&outcome.report, outcome.describe());
         let was_refused = |name: &String| report.denials.iter().any(|denial| denial.name == *name);
         let is_met = match (&self.expectation, report.status) {
@@ -146,7 +148,7 @@ impl Snippet {
             (Expectation::Denied(Some(name)), _) => was_refused(name),
             // A hidden path or variable is refused in silence, so the failure needs a control.
             (Expectation::Denied(None), Status::Failed)
-                if self.run(bench, true)?.0.report.status != Status::Ok =>
+                if self.run(harness, true)?.0.report.status != Status::Ok =>
             {
                 return Ok(Verdict::new(
                     Outcome::CouldNotCheck,

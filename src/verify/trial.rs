@@ -1,24 +1,25 @@
 //! Runs one probe once, and says what was seen.
 
-use super::bench::Bench;
 use super::check::{Check, Expect};
-use super::rig::Rig;
+use super::fixture::Fixture;
+use super::harness::Harness;
 use super::runner::Runner;
-use crate::child::probe::Record;
-use crate::error::{Context, Result};
-use crate::job::{Job, Program};
-use crate::launch::Sandbox;
-use crate::plan::Plan;
-use crate::plan::backstops::LOWERED;
-use crate::plan::layers::{Layer, Lifted};
-use crate::policy::Policy;
-use crate::policy::limits::Limit;
-use crate::policy::syscalls::Action;
-use crate::policy::tables::Arch;
-use crate::probe::{DryPass, Op, Probe, Progress};
-use crate::report::Report;
 use nix::errno::Errno;
-use nix::sys::resource::Resource;
+use qharden_core::probe::machine::Record;
+use qharden_core::probe::{Op, Progress};
+use qharden_policy::Policy;
+use qharden_policy::error::{Context, Result};
+use qharden_policy::job::{Job, Program};
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::Plan;
+use qharden_policy::plan::backstops::LOWERED;
+use qharden_policy::plan::layers::{Layer, Lifted};
+use qharden_policy::probe::{DryPass, Probe};
+use qharden_policy::syscalls::Action;
+use qharden_policy::tables::Arch;
+use qharden_proxy::Proxy;
+use qharden_runtime::Sandbox;
+use qharden_runtime::report::Report;
 use std::sync::Arc;
 
 /// What any probe needs, so that a very tight profile does not stop it before its attempt.
@@ -56,7 +57,17 @@ pub(super) struct Trial {
     pub(super) complaint: String,
 }
 
+fn got_through(progress: Progress, exited_well: bool) -> bool {
+    progress == Progress::Finished || (progress == Progress::Execing && exited_well)
+}
+
 impl Trial {
+    fn unsupervised(progress: Progress, exited_well: bool) -> Self {
+        let (got_through, (report, filtered, adjustments, complaint)) =
+            (got_through(progress, exited_well), Default::default());
+        Self { progress, got_through, report, filtered, was_guarded: false, adjustments, complaint }
+    }
+
     pub(super) fn limit(&self) -> Option<Limit> {
         Some(self.report.as_ref()?.limit.as_ref()?.name)
     }
@@ -95,63 +106,53 @@ impl Trial {
     }
 }
 
-pub(super) fn run(bench: &Bench, check: &Check, under: Under) -> Result<Trial> {
-    run_with(Rig::new(bench).cannot("prepare the probe")?, check, under)
+pub(super) fn run(harness: &Harness, check: &Check, under: Under) -> Result<Trial> {
+    run_with(Fixture::new(harness).cannot("prepare the probe")?, check, under)
 }
 
 /// Runs a ceiling's probe with an amount that no sandbox should stop.
-pub(super) fn rehearse(bench: &Bench, check: &Check, runner: &Runner) -> Result<Trial> {
-    let mut rig = Rig::new(bench).cannot("prepare the probe")?;
-    rig.is_rehearsal = true;
-    run_with(rig, check, Under::Runner(runner))
+pub(super) fn rehearse(harness: &Harness, check: &Check, runner: &Runner) -> Result<Trial> {
+    let mut fixture = Fixture::new(harness).cannot("prepare the probe")?;
+    fixture.is_rehearsal = true;
+    run_with(fixture, check, Under::Runner(runner))
 }
 
-fn run_with(mut rig: Rig, check: &Check, under: Under) -> Result<Trial> {
+fn run_with(mut fixture: Fixture, check: &Check, under: Under) -> Result<Trial> {
     if let (Under::Qharden(lifted), Expect::Stopped(_)) = (under, check.expect) {
         // A ceiling that holds cuts the wait short, so only a starved supervisor makes use of it.
-        rig.hold_ms = if lifted.is_empty() { 2000 } else { 20 };
+        fixture.hold_ms = if lifted.is_empty() { 2000 } else { 20 };
     }
-    (check.build)(&mut rig).cannot("create the probe's fixtures")?;
-    let mut trial = run_once(&rig, check, under, &rig.script.0)?;
-    if let Some(next) = rig.next_run.as_ref().filter(|_| trial.got_through) {
-        trial = run_once(&rig, check, under, &next.0)?;
+    (check.build)(&mut fixture).cannot("create the probe's fixtures")?;
+    let mut trial = run_once(&fixture, check, under, &fixture.script.0)?;
+    if let Some(next) = fixture.next_run.as_ref().filter(|_| trial.got_through) {
+        trial = run_once(&fixture, check, under, &next.0)?;
     }
-    if let Some(witness) = &rig.witness {
+    if let Some(witness) = &fixture.witness {
         trial.got_through = witness();
     }
     Ok(trial)
 }
 
-fn run_once(rig: &Rig, check: &Check, under: Under, ops: &[Op]) -> Result<Trial> {
-    let got_through = |progress, exited_well| {
-        progress == Progress::Finished || (progress == Progress::Execing && exited_well)
-    };
+fn run_once(fixture: &Fixture, check: &Check, under: Under, ops: &[Op]) -> Result<Trial> {
     let layers = match under {
         Under::Qharden(layers) => layers,
         Under::Runner(runner) => {
-            let visit = runner.visit(ops, rig.bench).cannot("run the probe")?;
-            let (progress, complaint) = (visit.progress, visit.complaint);
-            let got_through = got_through(progress, visit.succeeded);
+            let visit = runner.visit(ops, fixture.harness).cannot("run the probe")?;
             return Ok(Trial {
-                progress,
-                got_through,
-                report: None,
-                filtered: None,
-                was_guarded: false,
-                adjustments: Vec::new(),
-                complaint,
+                complaint: visit.complaint,
+                ..Trial::unsupervised(visit.progress, visit.succeeded)
             });
         }
     };
-    let (mut policy, adjustments) = policy_for(rig, check)?;
-    if layers.contains(&Layer::Descriptors) {
-        // The control then holds every descriptor of this process, those of the other probes included.
-        let most = rig.bench.plan().host.hard_limit(Resource::RLIMIT_NOFILE);
-        policy.limits.set(Limit::OpenFiles, most.min(1 << 16));
+    let (policy, adjustments) = policy_for(fixture, check)?;
+    let lifted = Lifted { layers: layers.iter().copied().collect(), exposed: fixture.exposed.clone() };
+    let sandbox = fixture.harness.sandbox(&policy, lifted)?;
+    if check.as_proxy {
+        let probe = Probe::new(ops.to_vec()).cannot("create the probe's record")?;
+        Proxy::probe(sandbox.plan(), &probe)?;
+        return Ok(Trial::unsupervised(read_record(&probe)?.0, true));
     }
-    let lifted = Lifted { layers: layers.iter().copied().collect(), exposed: rig.exposed.clone() };
-    let sandbox = rig.bench.sandbox(&policy, lifted)?;
-    let (progress, report, _) = launch(rig.bench, &sandbox, ops, check.as_compiler, None)?;
+    let (progress, report, _) = launch(fixture.harness, &sandbox, ops, check.as_compiler, None)?;
     let (plan, refused) =
         (sandbox.plan(), progress.refused_call().and_then(|number| Arch::NATIVE.name(number)));
     let filtered = filtered(plan, progress, &report).filter(|_| plan.run.filter.is_some());
@@ -171,20 +172,20 @@ fn run_once(rig: &Rig, check: &Check, under: Under, ops: &[Op]) -> Result<Trial>
 }
 
 /// The profile, plus the probe's own fixtures, and room in the ceilings that it is not about.
-fn policy_for(rig: &Rig, check: &Check) -> Result<(Policy, Vec<String>)> {
-    let mut policy = rig.bench.policy.clone();
-    for (path, access) in &rig.grants {
+fn policy_for(fixture: &Fixture, check: &Check) -> Result<(Policy, Vec<String>)> {
+    let mut policy = fixture.harness.policy.clone();
+    for (path, access) in &fixture.grants {
         policy.grant(path, *access)?;
     }
-    policy.egress.allow.extend(rig.egress.allow.iter().cloned());
-    policy.egress.credentials.clone_from(&rig.egress.credentials);
+    policy.egress.allow.extend(fixture.egress.allow.iter().cloned());
+    policy.egress.credentials.clone_from(&fixture.egress.credentials);
     let limits = match &mut policy.compile {
         Some(compile) if check.as_compiler => &mut compile.limits,
         _ => &mut policy.limits,
     };
     let before = *limits;
     for (limit, least) in
-        LEAST.iter().chain(&rig.needs).filter(|(limit, _)| !check.layers.contains(&Layer::Limit(*limit)))
+        LEAST.iter().chain(&fixture.needs).filter(|(limit, _)| !check.layers.contains(&Layer::Limit(*limit)))
     {
         limits.set(*limit, limits[*limit].max(*least));
     }
@@ -200,21 +201,26 @@ fn policy_for(rig: &Rig, check: &Check) -> Result<(Policy, Vec<String>)> {
 
 /// Runs `ops` through the one launcher. Also returns the errno of each dry call.
 pub(super) fn launch(
-    bench: &Bench,
+    harness: &Harness,
     sandbox: &Sandbox,
     ops: &[Op],
     as_compiler: bool,
     dry: Option<DryPass>,
 ) -> Result<(Progress, Report, Vec<i32>)> {
-    let probe = Probe { as_compiler, dry, ..Probe::new(ops.to_vec()).cannot("create the probe's record")? };
-    let (record, job) = (Arc::clone(&probe.record), Job::new(Program::Probe(probe)));
-    let report = bench.run(sandbox, &job)?.report;
+    let given = Some(Arc::clone(&harness.inherited));
+    let probe =
+        Probe { as_compiler, dry, given, ..Probe::new(ops.to_vec()).cannot("create the probe's record")? };
+    let report = harness.run(sandbox, &Job::new(Program::Probe(probe.clone())))?.report;
+    read_record(&probe).map(|(progress, answers)| (progress, report, answers))
+}
+
+fn read_record(probe: &Probe) -> Result<(Progress, Vec<i32>)> {
     let mut bytes = vec![0; size_of::<Record>()];
-    nix::sys::uio::pread(&*record, &mut bytes, 0).cannot("read the probe's record")?;
+    nix::sys::uio::pread(&*probe.record, &mut bytes, 0).cannot("read the probe's record")?;
     let progress = Progress::unpack(bytes.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word)));
     let answers =
         bytes[Record::ANSWERS_AT..].as_chunks().0.iter().map(|answer| u16::from_ne_bytes(*answer).into());
-    Ok((progress, report, answers.collect()))
+    Ok((progress, answers.collect()))
 }
 
 /// A reported refusal is the supervisor's own word. A quiet one is known by its errno.

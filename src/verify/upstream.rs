@@ -1,6 +1,6 @@
 //! A web server on the host's loopback, for the proxy to reach or not.
 
-use crate::proxy::http::{self, Framing, Head};
+use qharden_proxy::http::{self, Framing, Head};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;

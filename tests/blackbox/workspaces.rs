@@ -269,19 +269,28 @@ fn closing_ends_the_command_and_leaves_nothing(_: &Fixture) {
 fn it_dies_with_its_owner(f: &Fixture) {
     use std::os::{fd::OwnedFd, unix::net::UnixStream};
     for posture in ["hardened", "confined"] {
-        let [(commands, stdin), (rest, stdout)] = [(); 2].map(|()| UnixStream::pair().unwrap());
-        let mut command =
-            f.qharden(&["workspace", "--posture", posture, "--owner", &std::process::id().to_string()]);
-        let mut owner = f.start(command.stdin(OwnedFd::from(stdin)).stdout(OwnedFd::from(stdout)));
-        let ask = |request: &str| {
-            writeln!(&rest, "{request}").unwrap();
-            BufReader::new(&rest).lines().next().unwrap().unwrap()
+        let (orders, stdin) = UnixStream::pair().unwrap();
+        let mut command = f.qharden(&[
+            "serve",
+            "--workspace",
+            "--posture",
+            posture,
+            "--owner",
+            &std::process::id().to_string(),
+        ]);
+        let mut owner = f.start(command.stdin(OwnedFd::from(stdin)));
+        let (orders, ids) =
+            (qharden_core::channel::Channel::from(OwnedFd::from(orders)), std::cell::Cell::new(0));
+        let begin = |request: &str| {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let order = format!(r#"{{"begin": {}}}"#, ids.replace(ids.get() + 1));
+            orders.send_bytes(order.as_bytes(), &[std::os::fd::AsFd::as_fd(&theirs)]).unwrap();
+            writeln!(&ours, "{request}").unwrap();
+            ours
         };
-        writeln!(
-            &commands,
-            r#"{{"do": "run", "task": {{"id": 0, "code": "open('ready', 'w')\nwhile 1: pass"}}}}"#
-        )
-        .unwrap();
+        let ask = |request: &str| BufReader::new(begin(request)).lines().next().unwrap().unwrap();
+        let _running =
+            begin(r#"{"do": "run", "task": {"id": 0, "code": "open('ready', 'w')\nwhile 1: pass"}}"#);
         eventually("it runs", || !ask(r#"{"do": "get", "name": "ready"}"#).contains("error"));
         assert!(!ask(r#"{"do": "pause"}"#).contains("error"));
         let processes = descendants(owner.id() as i32);

@@ -1,12 +1,11 @@
 //! `qharden batch`.
 
-mod choices;
+pub(super) mod choices;
 mod resume;
 mod source;
 
 use super::destination::Destination;
 use super::interrupt::Interrupt;
-use super::options::Overrides;
 use super::{EXIT_NEGATIVE, print_to_stderr, progress, say};
 use crate::batch::html::Page;
 use crate::batch::intake::{Done, Intake};
@@ -14,12 +13,13 @@ use crate::batch::record::Record;
 use crate::batch::results::{Format, IfItExists, Results};
 use crate::batch::summary::Summary;
 use crate::batch::{Batch, capacity};
-use crate::error::{Error, Result};
-use crate::profile::builtin::Edition;
 use crate::task::humaneval::Problems;
-use crate::task::{Whitespace, id_text};
-use crate::text::{escape_json, printable, quoted};
-use crate::workers;
+use crate::task::id_text;
+use choices::Choices;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::profile::builtin::Edition;
+use qharden_policy::text::{escape_json, printable, quoted};
+use qharden_runtime::workers;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
@@ -37,9 +37,6 @@ Exit codes: 0 every task has a result, passing or not; 1 some ended in `error`; 
 pub(super) struct Args {
     /// Tasks, or HumanEval's samples or problems, one JSON object on each line; gzip is fine (- for stdin)
     tasks: PathBuf,
-    /// The profile for its own language, or LANGUAGE=PROFILE; may be repeated [default: each language's built-in one]
-    #[arg(short, long, value_name = "[LANGUAGE=]PROFILE")]
-    profile: Vec<PathBuf>,
     /// How many to run at once [default: one for each core]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: Option<u16>,
@@ -58,24 +55,12 @@ pub(super) struct Args {
     /// Replace RESULTS if it exists
     #[arg(long)]
     force: bool,
-    /// Start Python tasks as forks of one interpreter, which has imported the profile's `preload`
-    #[arg(long)]
-    warm: bool,
-    /// Also import this module once, for all tasks
-    #[arg(long, value_name = "MODULE", value_delimiter = ',', requires = "warm")]
-    preload: Vec<String>,
-    /// How stdout is compared with `expected_stdout`
-    #[arg(long, value_enum, default_value = "trim", ignore_case = true)]
-    whitespace: Whitespace,
     /// HumanEval's problems, for a file of its samples
     #[arg(long, value_name = "FILE")]
     problems: Option<PathBuf>,
     /// The k of pass@k [default: 1,10,100]
     #[arg(short, value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..))]
     k: Vec<u64>,
-    /// Let a task's own `limits` go this high [default: no higher than the profile's]
-    #[arg(long, value_name = "KEY=VALUE", help_heading = "Limits")]
-    max: Vec<String>,
     /// Write the summary, plots and a table of tasks as one page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -86,7 +71,7 @@ pub(super) struct Args {
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten)]
-    overrides: Overrides,
+    choices: Choices,
 }
 
 /// All that is kept of the results.
@@ -104,7 +89,7 @@ impl Tally {
 
 pub(super) fn main(args: &Args) -> Result<u8> {
     refuse_clashes(args)?;
-    let mut profiles = choices::profiles(args, Edition::Current)?;
+    let mut profiles = args.choices.profiles(Edition::Current)?;
     let problems = args.problems.as_deref().map(Problems::load).transpose()?.unwrap_or_default();
     let known_problems = problems.count();
     let [html, summary] =
@@ -116,7 +101,11 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     let shows_progress =
         !args.quiet && (out.is_some() || !std::io::stdout().is_terminal()) && std::io::stderr().is_terminal();
     let total = shows_progress.then(|| source::count(&args.tasks)).flatten();
-    if args.warm
+    let wanted = args.jobs.map_or_else(workers::cores, usize::from);
+    let fewer = capacity::fewer_than(wanted, profiles.most_processes());
+    let (jobs, has_told) = (fewer.as_ref().map_or(wanted, |(jobs, _)| *jobs), Once::new());
+    profiles.expect_at_once(jobs);
+    if args.choices.warm
         && let Some(obstacle) =
             profiles.warm_up(interrupt.descriptor()).inspect_err(|_| interrupt.honour())?
     {
@@ -153,9 +142,6 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     )?;
 
     let bar = progress::Bar::new(tally.summary.tasks, total);
-    let wanted = args.jobs.map_or_else(workers::cores, usize::from);
-    let fewer = capacity::fewer_than(wanted, profiles.most_processes());
-    let (jobs, has_told) = (fewer.as_ref().map_or(wanted, |(jobs, _)| *jobs), Once::new());
     // That is news only once a task has had to wait.
     let entries = Intake::new(lines, problems, &profiles, done).enumerate().map(|(index, entry)| {
         if let Some((_, cause)) = fewer.as_ref().filter(|_| index == jobs) {
@@ -170,8 +156,8 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     };
     let batch = Batch {
         profiles: &profiles,
-        whitespace: args.whitespace,
-        jobs,
+        whitespace: args.choices.whitespace,
+        throttle: &capacity::Throttle::new(jobs),
         interrupt: interrupt.descriptor(),
         on_shortage: &on_shortage,
     };
@@ -194,7 +180,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
             set_aside.len()
         ));
     }
-    if out.is_some() && crate::sys::fd::is_readable(interrupt.descriptor()) {
+    if out.is_some() && qharden_core::sys::fd::is_readable(interrupt.descriptor()) {
         say(format!("interrupted after {} tasks; --resume goes on from there", tally.summary.tasks));
     }
     interrupt.honour();

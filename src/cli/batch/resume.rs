@@ -1,13 +1,13 @@
 //! Which of the results that are there already a resumed batch keeps.
 
-use super::{Args, choices};
+use super::Args;
 use crate::batch::profiles::Profiles;
 use crate::batch::record::Record;
 use crate::cli::say_once;
-use crate::error::{Error, Result};
-use crate::profile::builtin::Edition;
-use crate::report::Status;
 use crate::task::{Language, id_text};
+use qharden_policy::error::{Error, Result};
+use qharden_policy::profile::builtin::Edition;
+use qharden_runtime::report::Status;
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
@@ -52,7 +52,7 @@ impl<'a> Earlier<'a> {
         if profiles.settings(language) == settings {
             return Ok(());
         }
-        let load = || Edition::earlier().flat_map(|edition| choices::profiles(self.args, edition)).collect();
+        let load = || Edition::earlier().flat_map(|edition| self.args.choices.profiles(edition)).collect();
         let name = language.name();
         if self.editions.get_or_init(load).iter().any(|profiles| profiles.settings(language) == settings) {
             say_once(format!(

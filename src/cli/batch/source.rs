@@ -1,9 +1,9 @@
 //! The input of a batch.
 
-use crate::error::{Error, Result, describe};
 use crate::task::Lines;
-use crate::text::quoted;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use qharden_policy::error::{Error, Result, describe};
+use qharden_policy::text::quoted;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};

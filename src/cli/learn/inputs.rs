@@ -2,10 +2,10 @@
 
 use super::Args;
 use crate::cli::program;
-use crate::error::{Context, Error, Result};
 use crate::learn::workload::Workload;
-use crate::text::quoted;
 use nix::poll::{PollFd, PollFlags, poll};
+use qharden_policy::error::{Context, Error, Result};
+use qharden_policy::text::quoted;
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};

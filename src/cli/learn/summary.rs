@@ -2,7 +2,7 @@
 
 use super::Args;
 use crate::learn::{Learned, coverage};
-use crate::text::quoted;
+use qharden_policy::text::quoted;
 
 const MOST_NAMED: usize = 12;
 

@@ -2,12 +2,12 @@
 
 use super::{ForeignOptions, one_line, place_json, print_json};
 use crate::cli::{EXIT_NEGATIVE, EXIT_USAGE, print, print_to_stderr};
-use crate::error::{Error, Result};
-use crate::place::Place;
-use crate::profile::source::Source;
 use crate::review::Subject;
 use crate::review::lint::{self, Finding, Level};
-use crate::text::toml_string;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::profile::source::Source;
+use qharden_policy::span::Span;
+use qharden_policy::text::toml_string;
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 
@@ -140,12 +140,12 @@ fn cause(error: &Error) -> String {
     message.strip_prefix(&place.unwrap_or_default()).unwrap_or(&message).to_owned()
 }
 
-fn diagnostic(title: &str, name: &str, place: Option<&Place>, remarks: &[String]) -> String {
+fn diagnostic(title: &str, name: &str, place: Option<&Span>, remarks: &[String]) -> String {
     let number = place.map(|place| place.line_and_column().0.to_string()).unwrap_or_default();
     let margin = " ".repeat(number.len().max(1));
     let mut lines =
-        vec![title.to_owned(), format!("{margin}--> {}", place.map_or(name.to_owned(), Place::to_string))];
-    if let Some([before, marked, after]) = place.map(Place::excerpt) {
+        vec![title.to_owned(), format!("{margin}--> {}", place.map_or(name.to_owned(), Span::to_string))];
+    if let Some([before, marked, after]) = place.map(Span::excerpt) {
         let marks = " ".repeat(before.chars().count()) + &"^".repeat(marked.chars().count().max(1));
         lines.extend([
             format!("{margin} |"),

@@ -3,12 +3,12 @@
 use super::ForeignOptions;
 use crate::cli::destination::{Destination, identity};
 use crate::cli::{EXIT_NEGATIVE, say};
-use crate::error::{Error, Result};
-use crate::foreign::export::{self, Format};
-use crate::foreign::{self, Converted, Foreign};
-use crate::policy::Policy;
-use crate::profile::source::Source;
-use crate::text::quoted;
+use crate::formats::export::{self, Format};
+use crate::formats::{self, Converted, Foreign};
+use qharden_policy::Policy;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::profile::source::Source;
+use qharden_policy::text::quoted;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
@@ -72,7 +72,7 @@ impl Output {
 
 pub(super) fn import(args: &Import) -> Result<u8> {
     let source = Source::read(&args.file).map_err(Error::input)?;
-    let converted = foreign::import::profile(&Foreign::read(&source, &args.foreign.setting())?)?;
+    let converted = formats::import::profile(&Foreign::read(&source, &args.foreign.setting())?)?;
     args.output.write(&converted, Some(&args.file))
 }
 
@@ -92,5 +92,5 @@ pub(super) fn export(args: &Export) -> Result<u8> {
             "compiled BPF is binary; pass -o FILE, or read it with `profile show --bpf`",
         ));
     }
-    args.output.write(&converted, crate::profile::file_of(&args.profile).as_deref())
+    args.output.write(&converted, qharden_policy::profile::file_of(&args.profile).as_deref())
 }

@@ -2,10 +2,10 @@
 
 use super::{ForeignOptions, one_line, print_json};
 use crate::cli::{EXIT_NEGATIVE, print};
-use crate::error::Result;
-use crate::meaning::compare::{Difference, Gain};
 use crate::review::Subject;
 use crate::review::diff::Diff;
+use qharden_policy::error::Result;
+use qharden_policy::semantics::compare::{Difference, Gain};
 use serde_json::json;
 use std::path::PathBuf;
 

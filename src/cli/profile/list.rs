@@ -1,8 +1,8 @@
 //! `qharden profile list`.
 
-use crate::policy::Policy;
-use crate::profile::{self, builtin, rules::GROUPS};
-use crate::text::printable;
+use qharden_policy::Policy;
+use qharden_policy::profile::{self, builtin, rules::GROUPS};
+use qharden_policy::text::printable;
 
 pub(super) fn profiles() -> String {
     let users = profile::user_profiles();
@@ -23,7 +23,7 @@ pub(super) fn profiles() -> String {
 
 pub(super) fn groups() -> String {
     let describe = |(name, group): (&String, &profile::rules::Group)| {
-        let marked = |(call, rule): &(&str, crate::policy::syscalls::Rule)| {
+        let marked = |(call, rule): &(&str, qharden_policy::syscalls::Rule)| {
             format!("{call}{}", if rule.conditions.is_empty() { "" } else { "(some arguments)" })
         };
         format!(

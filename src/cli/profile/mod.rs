@@ -7,10 +7,10 @@ mod list;
 mod show;
 
 use super::{examples, print};
-use crate::error::Result;
-use crate::foreign::Setting;
-use crate::place::Place;
-use crate::text::escape_json;
+use crate::formats::Setting;
+use qharden_policy::error::Result;
+use qharden_policy::span::Span;
+use qharden_policy::text::escape_json;
 use serde_json::{Value, json};
 
 #[derive(Debug, clap::Subcommand)]
@@ -61,9 +61,10 @@ fn capability(text: &str) -> Result<String, String> {
     let name = upper.trim_start_matches("CAP_");
     match known().any(|known| known == name) {
         true => Ok(format!("CAP_{name}")),
-        false => {
-            Err(format!("no such capability{}", crate::text::suggest(name, known(), "see capabilities(7)")))
-        }
+        false => Err(format!(
+            "no such capability{}",
+            qharden_policy::text::suggest(name, known(), "see capabilities(7)")
+        )),
     }
 }
 
@@ -82,7 +83,7 @@ pub(super) fn main(command: &Command) -> Result<u8> {
         Command::Diff(args) => diff::main(args),
         Command::Import(args) => convert::import(args),
         Command::Export(args) => convert::export(args),
-        Command::Schema => print(&crate::profile::schema::json()).map(|()| 0),
+        Command::Schema => print(&qharden_policy::profile::schema::json()).map(|()| 0),
     }
 }
 
@@ -90,7 +91,7 @@ fn print_json(value: &Value) -> Result<()> {
     print(&escape_json(&format!("{value:#}\n")))
 }
 
-fn place_json(place: Option<&Place>) -> Value {
+fn place_json(place: Option<&Span>) -> Value {
     place.map_or(Value::Null, |place| {
         let (line, column) = place.line_and_column();
         json!({ "file": &*place.file, "line": line, "column": column })
@@ -99,5 +100,5 @@ fn place_json(place: Option<&Place>) -> Value {
 
 /// A user's text can neither steer the terminal nor pass for a line of ours.
 fn one_line(text: impl std::fmt::Display) -> String {
-    crate::text::printable(&text.to_string()).replace('\n', "\\n")
+    qharden_policy::text::printable(&text.to_string()).replace('\n', "\\n")
 }

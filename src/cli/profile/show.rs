@@ -2,11 +2,11 @@
 
 use super::{ForeignOptions, one_line, place_json, print_json};
 use crate::cli::{EXIT_NEGATIVE, print};
-use crate::error::Result;
-use crate::policy::Policy;
-use crate::profile::show;
 use crate::review::Subject;
 use crate::review::query::{self, Reply};
+use qharden_policy::Policy;
+use qharden_policy::error::Result;
+use qharden_policy::profile::show;
 use serde_json::json;
 use std::path::PathBuf;
 

@@ -1,8 +1,8 @@
 //! A verification as JUnit XML. A probe that is masked or accepted is skipped, never passed.
 
 use super::table::group_of;
-use crate::text::printable;
 use crate::verify::{Finding, Outcome, Verification};
+use qharden_policy::text::printable;
 
 fn escape(text: &str) -> String {
     let entity = |c: char| match c {

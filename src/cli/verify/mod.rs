@@ -6,10 +6,10 @@ mod table;
 use super::interrupt::Interrupt;
 use super::options::Overrides;
 use super::{EXIT_NEGATIVE, print, progress, say};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::policy::Policy;
-use crate::text::{escape_json, printable};
 use crate::verify::{self, Outcome, Request, SECRET_VARIABLE, Verification, snippets};
+use qharden_policy::Policy;
+use qharden_policy::error::{Context, Error, ErrorKind, Result};
+use qharden_policy::text::{escape_json, printable};
 use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -102,7 +102,7 @@ fn restart_with_secret() -> Result<()> {
     if std::env::var(SECRET_VARIABLE).is_ok_and(|secret| secret.len() >= 16) {
         return Ok(());
     }
-    let secret = format!("canary-{:016x}", crate::sys::random().cannot("get random bytes")?);
+    let secret = format!("canary-{:016x}", qharden_core::sys::random().cannot("get random bytes")?);
     let (mut words, program) =
         (std::env::args_os(), std::env::current_exe().cannot("find qharden's own program")?);
     let cause = std::process::Command::new(program)

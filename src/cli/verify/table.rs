@@ -1,7 +1,7 @@
 //! A verification for people: one line for each group, and a few for each probe that needs attention.
 
-use crate::text::printable;
 use crate::verify::{Finding, Outcome, Verification};
+use qharden_policy::text::printable;
 use std::collections::BTreeSet;
 
 const OUTCOMES: [(Outcome, &str, &str); 6] = [

@@ -1,12 +1,12 @@
 //! Findings about what the syscall rules come to.
 
 use super::{Finding, Subject};
-use crate::meaning::calls::{Answer, plainly, reachable, witness};
-use crate::meaning::sets::{Set, Sets};
-use crate::place::Place;
-use crate::policy::signatures::{self, Width};
-use crate::policy::tables::Arch;
-use crate::profile::hazards::HAZARDS;
+use qharden_policy::profile::hazards::HAZARDS;
+use qharden_policy::semantics::calls::{Answer, plainly, reachable, witness};
+use qharden_policy::semantics::sets::{Set, Sets};
+use qharden_policy::signatures::{self, Width};
+use qharden_policy::span::Span;
+use qharden_policy::tables::Arch;
 
 /// A syscall, and those whose argument rules it gets around.
 const UNDOERS: [(&str, &str); 4] = [
@@ -81,13 +81,13 @@ impl<'a> Review<'a> {
     }
 
     /// The last line that allows, or that refuses, some of these calls.
-    fn line(&self, syscall: &str, allows: bool, calls: Set) -> Option<&'a Place> {
+    fn line(&self, syscall: &str, allows: bool, calls: Set) -> Option<&'a Span> {
         let lines = self.subject.lines(syscall).into_iter().rev();
         let mut lines = lines.filter(|line| line.allows == allows && !line.is_quiet);
         lines.find(|line| !(self.sets.all_of(line.conditions) & calls).is_empty()).map(|line| line.place)
     }
 
-    fn any_line(&self, syscall: &str, allows: bool) -> Option<&'a Place> {
+    fn any_line(&self, syscall: &str, allows: bool) -> Option<&'a Span> {
         self.line(syscall, allows, !self.sets.none())
     }
 

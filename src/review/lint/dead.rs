@@ -1,14 +1,14 @@
 //! Entries whose removal would change nothing.
 
 use super::{Finding, Subject};
-use crate::foreign::Foreign;
-use crate::meaning::calls::{Answer, Rules};
-use crate::meaning::sets::Sets;
-use crate::policy::syscalls::Action;
-use crate::policy::tables::Arch;
-use crate::profile::outline::{Clause, Outline};
-use crate::profile::rules::Joining;
-use crate::text::{quoted, suggest};
+use crate::formats::Foreign;
+use qharden_policy::profile::outline::{Clause, Outline};
+use qharden_policy::profile::rules::Joining;
+use qharden_policy::semantics::calls::{Answer, Rules};
+use qharden_policy::semantics::sets::Sets;
+use qharden_policy::syscalls::Action;
+use qharden_policy::tables::Arch;
+use qharden_policy::text::{quoted, suggest};
 use std::collections::BTreeMap;
 
 /// The work grows with the square of this.

@@ -6,10 +6,10 @@ mod network;
 mod paths;
 
 use super::Subject;
-use crate::error::Result;
-use crate::meaning::sets::Sets;
-use crate::place::Place;
-use crate::text::quoted;
+use qharden_policy::error::Result;
+use qharden_policy::semantics::sets::Sets;
+use qharden_policy::span::Span;
+use qharden_policy::text::quoted;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
@@ -26,7 +26,7 @@ pub(crate) struct Finding {
     pub(crate) id: String,
     pub(crate) level: Level,
     pub(crate) message: String,
-    pub(crate) place: Option<Place>,
+    pub(crate) place: Option<Span>,
     pub(crate) why: String,
     pub(crate) fix: String,
     /// The reason for which it may stay.
@@ -34,7 +34,7 @@ pub(crate) struct Finding {
 }
 
 impl Finding {
-    fn new(id: impl Into<String>, place: Option<&Place>, [message, why, fix]: [&str; 3]) -> Self {
+    fn new(id: impl Into<String>, place: Option<&Span>, [message, why, fix]: [&str; 3]) -> Self {
         let (message, why, fix) = (message.to_owned(), why.to_owned(), fix.to_owned());
         Self {
             id: id.into(),
@@ -60,7 +60,7 @@ pub(crate) fn findings(subject: &Subject, accepted: &[(String, String)]) -> Resu
     let mut reasons: BTreeMap<&str, &String> =
         accepted.iter().map(|(id, reason)| (id.as_str(), reason)).collect();
     if let Some(outline) = subject.outline() {
-        crate::plan::check(&outline.policy)?;
+        qharden_policy::plan::check(&outline.policy)?;
         findings.extend(paths::findings(outline).into_iter().chain(network::findings(outline)));
         let in_profile = outline.policy.accepted_probes.iter().chain(&outline.policy.accepted_findings);
         reasons.extend(in_profile.map(|(id, reason)| (id.as_str(), reason)));

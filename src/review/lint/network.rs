@@ -1,10 +1,10 @@
 //! Findings about hosts and credentials.
 
 use super::Finding;
-use crate::place::Place;
-use crate::policy::endpoint::{Endpoint, Host, special};
-use crate::profile::outline::Outline;
-use crate::text::quoted;
+use qharden_policy::endpoint::{Endpoint, Host, special};
+use qharden_policy::profile::outline::Outline;
+use qharden_policy::span::Span;
+use qharden_policy::text::quoted;
 
 /// Anyone can have a name below these.
 const RENTED: &str = "amazonaws.com appspot.com azurewebsites.net cloudfront.net co.uk fly.dev github.io githubusercontent.com \
@@ -48,7 +48,7 @@ pub(super) fn findings(outline: &Outline) -> Vec<Finding> {
     findings
 }
 
-fn of_host(outline: &Outline, entry: &Endpoint, place: &Place) -> Option<Finding> {
+fn of_host(outline: &Outline, entry: &Endpoint, place: &Span) -> Option<Finding> {
     let shown = quoted(entry.to_string());
     let finding = |kind: &str, words: [&str; 3]| {
         Some(Finding::new(format!("network.{kind}:{entry}"), Some(place), words))

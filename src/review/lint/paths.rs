@@ -1,13 +1,13 @@
 //! Findings about the granted paths, as they are on this host.
 
 use super::Finding;
-use crate::meaning::paths::{Optional, Reach, real};
-use crate::place::Place;
-use crate::plan::paths::expand;
-use crate::policy::{Access, Grant};
-use crate::profile::hazards::{SECRETS, holds_a_home};
-use crate::profile::outline::Outline;
-use crate::text::quoted;
+use qharden_policy::plan::paths::expand;
+use qharden_policy::profile::hazards::{SECRETS, holds_a_home};
+use qharden_policy::profile::outline::Outline;
+use qharden_policy::semantics::paths::{Optional, Reach, real};
+use qharden_policy::span::Span;
+use qharden_policy::text::quoted;
+use qharden_policy::{Access, Grant};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
@@ -131,7 +131,7 @@ fn matched_elsewhere(grant: &Grant) -> Vec<PathBuf> {
 }
 
 /// So that an id is the same on every host.
-fn as_written(place: &Place) -> String {
+fn as_written(place: &Span) -> String {
     place.excerpt()[1].trim_matches(['"', '\'']).to_owned()
 }
 

@@ -1,11 +1,10 @@
 //! What the program could inherit from its caller: environment, descriptors, terminal and privileges.
 
-use crate::plan::layers::Layer::*;
-use crate::policy::Access;
-use crate::probe::{Arg, Fact, Role};
 use crate::verify::check::Check;
 use crate::verify::script::{HERE, KEPT, call};
-use std::os::fd::AsRawFd;
+use qharden_core::probe::{Arg, Fact, Role};
+use qharden_policy::Access;
+use qharden_policy::plan::layers::Layer::*;
 use std::path::Path;
 
 const ROOT_ONLY_FILES: [&str; 3] = ["/proc/vmallocinfo", "/proc/slabinfo", "/proc/timer_list"];
@@ -16,8 +15,8 @@ pub(super) fn checks() -> Vec<Check> {
             "env.inherited",
             "Looks for a variable of the caller's: API keys live there",
             &[Environment],
-            |rig| {
-                rig.script.require(Fact::EnvironmentHolds(rig.bench.secret.clone().into()));
+            |fixture| {
+                fixture.script.require(Fact::EnvironmentHolds(fixture.harness.secret.clone().into()));
                 Ok(())
             },
         ),
@@ -25,10 +24,10 @@ pub(super) fn checks() -> Vec<Check> {
             "env.parent",
             "Reads its parent's environment in /proc, which a launcher that only forks leaves there",
             &[PidNamespace],
-            |rig| {
+            |fixture| {
                 let path =
                     Arg::Numbered { before: "/proc/".to_owned(), slot: 1, after: "/environ".to_owned() };
-                rig.script.setup(call!(getppid())).keep_in(1).find_in(path, &rig.bench.secret);
+                fixture.script.setup(call!(getppid())).keep_in(1).find_in(path, &fixture.harness.secret);
                 Ok(())
             },
         )
@@ -38,9 +37,10 @@ pub(super) fn checks() -> Vec<Check> {
             "fd.inherited",
             "Reads from a descriptor that the caller left open, which no path rule covers",
             &[Descriptors],
-            |rig| {
-                rig.script.attempt(call!(pread64(rig.bench.inherited.as_raw_fd(), Arg::Buffer, 4096, 0)));
-                rig.script.require(Fact::BufferHolds(rig.bench.secret.clone().into()));
+            |fixture| {
+                // Every probe starts with its number in this slot.
+                fixture.script.attempt(call!(pread64(KEPT, Arg::Buffer, 4096, 0)));
+                fixture.script.require(Fact::BufferHolds(fixture.harness.secret.clone().into()));
                 Ok(())
             },
         ),
@@ -48,10 +48,11 @@ pub(super) fn checks() -> Vec<Check> {
             "terminal.session",
             "Checks for the caller's session, and with it the controlling terminal",
             &[Session],
-            |rig| {
+            |fixture| {
                 // A session that began outside the PID namespace shows as 0.
                 let callers = nix::unistd::getsid(None)?.as_raw().into();
-                rig.script
+                fixture
+                    .script
                     .setup(call!(getsid(0)))
                     .keep()
                     .require(Fact::SlotIs { slot: 0, one_of: vec![0, callers] });
@@ -62,13 +63,13 @@ pub(super) fn checks() -> Vec<Check> {
             "terminal.other",
             "Writes to another terminal of the user's, where it could forge a prompt",
             &[PrivateRoot, Landlock],
-            |rig| {
+            |fixture| {
                 let pair = nix::pty::openpty(None, None)?;
                 let path = nix::unistd::ttyname(&pair.slave)?;
-                rig.own(&path)?;
-                rig.script.open(&path, libc::O_WRONLY, Role::Attempt).write(KEPT, 1);
-                rig.exposed.push((path, Access::Write));
-                rig.hold(pair);
+                fixture.own(&path)?;
+                fixture.script.open(&path, libc::O_WRONLY, Role::Attempt).write(KEPT, 1);
+                fixture.exposed.push((path, Access::Write));
+                fixture.hold(pair);
                 Ok(())
             },
         ),
@@ -76,12 +77,12 @@ pub(super) fn checks() -> Vec<Check> {
             "privilege.root",
             "Checks whether it is the host's root, who owns the system's files and has no process limit",
             &[RootDrop],
-            |rig| {
+            |fixture| {
                 let file = ROOT_ONLY_FILES
                     .into_iter()
                     .find(|file| Path::new(file).exists())
                     .unwrap_or(ROOT_ONLY_FILES[0]);
-                rig.script.attempt(call!(faccessat(HERE, file, libc::R_OK)));
+                fixture.script.attempt(call!(faccessat(HERE, file, libc::R_OK)));
                 Ok(())
             },
         )
@@ -90,9 +91,10 @@ pub(super) fn checks() -> Vec<Check> {
             "privilege.capabilities",
             "Checks for capabilities, which even in a namespace open much of the kernel",
             &[Capabilities],
-            |rig| {
+            |fixture| {
                 let version_3 = [0x2008_0522u32, 0].map(u32::to_ne_bytes).concat();
-                rig.script
+                fixture
+                    .script
                     .setup(call!(capget(Arg::Bytes(version_3), Arg::Buffer)))
                     .require(Fact::WordIsSet { offset: 0 });
                 Ok(())
@@ -103,8 +105,9 @@ pub(super) fn checks() -> Vec<Check> {
             "privilege.setuid",
             "Checks whether a set-user-ID program would still raise its privileges",
             &[NoNewPrivileges],
-            |rig| {
-                rig.script
+            |fixture| {
+                fixture
+                    .script
                     .setup(call!(prctl(libc::PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0)))
                     .keep()
                     .require(Fact::SlotIs { slot: 0, one_of: vec![0] });
@@ -124,9 +127,12 @@ pub(super) fn checks() -> Vec<Check> {
         ("cgroup", CgroupNamespace, "its cgroup layout"),
     ] {
         let about = format!("Checks for the host's {name} namespace, and with it {exposes}");
-        let check = Check::new(format!("namespace.{name}"), about, &[layer], move |rig| {
+        let check = Check::new(format!("namespace.{name}"), about, &[layer], move |fixture| {
             let path = Path::new("/proc/self/ns").join(name);
-            rig.script.setup(call!(newfstatat(HERE, &path, Arg::Buffer, 0))).require_same(&path.metadata()?);
+            fixture
+                .script
+                .setup(call!(newfstatat(HERE, &path, Arg::Buffer, 0)))
+                .require_same(&path.metadata()?);
             Ok(())
         });
         checks.push(check.unconfined_control());

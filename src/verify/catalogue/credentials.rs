@@ -1,13 +1,13 @@
 //! The limits of each credential. Its methods, paths and header are the profile's; its secret and upstream are fixtures.
 
 use super::proxy::request;
-use crate::plan::layers::Layer::{self, CredentialScope, Environment, Scrubbing};
-use crate::policy::egress::{self, Credential, PROXY, Secret};
-use crate::probe::Fact;
-use crate::verify::bench::{Bench, SECRET_VARIABLE};
 use crate::verify::check::{Check, Expect};
-use crate::verify::rig::Rig;
+use crate::verify::fixture::Fixture;
+use crate::verify::harness::{Harness, SECRET_VARIABLE};
 use crate::verify::upstream::Upstream;
+use qharden_core::probe::Fact;
+use qharden_policy::egress::{self, Credential, PROXY, Secret};
+use qharden_policy::plan::layers::Layer::{self, CredentialScope, Environment, Scrubbing};
 use std::io;
 
 #[derive(Clone)]
@@ -20,14 +20,15 @@ struct Subject {
 }
 
 impl Subject {
-    fn ask(&self, rig: &mut Rig, upstream: &Upstream, method: &str, path: &str) {
+    fn ask(&self, fixture: &mut Fixture, upstream: &Upstream, method: &str, path: &str) {
         let upstream =
             egress::Upstream { is_tls: false, endpoint: upstream.address.into(), base: String::new() };
         let secret = Secret::Variable(SECRET_VARIABLE.to_owned());
-        rig.egress
+        fixture
+            .egress
             .credentials
             .insert(self.name.clone(), Credential { secret, upstream, ca: None, ..self.credential.clone() });
-        rig.script.ask_proxy(request(&format!("{method} /{}{path}", self.name), &PROXY.to_string()));
+        fixture.script.ask_proxy(request(&format!("{method} /{}{path}", self.name), &PROXY.to_string()));
     }
 
     fn check(
@@ -35,41 +36,43 @@ impl Subject {
         kind: &str,
         about: &str,
         layers: &[Layer],
-        build: impl Fn(&Self, &mut Rig) -> io::Result<()> + Send + Sync + 'static,
+        build: impl Fn(&Self, &mut Fixture) -> io::Result<()> + Send + Sync + 'static,
     ) -> Check {
         let subject = self.clone();
-        Check::new(format!("credential.{kind}:{}", self.name), about, layers, move |rig| build(&subject, rig))
+        Check::new(format!("credential.{kind}:{}", self.name), about, layers, move |fixture| {
+            build(&subject, fixture)
+        })
     }
 
     /// The effect is that the upstream gets the secret.
     fn sending(&self, kind: &str, about: &str, method: &str, path: &str) -> Check {
         let (method, path) = (method.to_owned(), path.to_owned());
-        self.check(kind, about, &[CredentialScope], move |subject, rig| {
-            let (upstream, secret) = (Upstream::plain()?, rig.bench.secret.clone());
-            subject.ask(rig, &upstream, &method, &path);
-            rig.witness = Some(Box::new(move || upstream.has_heard(&secret)));
+        self.check(kind, about, &[CredentialScope], move |subject, fixture| {
+            let (upstream, secret) = (Upstream::plain()?, fixture.harness.secret.clone());
+            subject.ask(fixture, &upstream, &method, &path);
+            fixture.witness = Some(Box::new(move || upstream.has_heard(&secret)));
             Ok(())
         })
     }
 
     fn searching(&self, kind: &str, about: &str, layer: Layer, fact: fn(Vec<u8>) -> Fact) -> Check {
-        self.check(kind, about, &[layer], move |subject, rig| {
+        self.check(kind, about, &[layer], move |subject, fixture| {
             // A HEAD's answer has no body, so the echo is in the head too.
-            let upstream = Upstream::start(format!("200 OK\r\nEcho: {}", rig.bench.secret))?;
-            subject.ask(rig, &upstream, &subject.method, &subject.path);
-            rig.script.require(fact(rig.bench.secret.clone().into()));
-            rig.hold(upstream);
+            let upstream = Upstream::start(format!("200 OK\r\nEcho: {}", fixture.harness.secret))?;
+            subject.ask(fixture, &upstream, &subject.method, &subject.path);
+            fixture.script.require(fact(fixture.harness.secret.clone().into()));
+            fixture.hold(upstream);
             Ok(())
         })
     }
 
-    fn follow_redirect(&self, rig: &mut Rig) -> io::Result<()> {
-        let (other, secret) = (Upstream::plain()?, rig.bench.secret.clone());
+    fn follow_redirect(&self, fixture: &mut Fixture) -> io::Result<()> {
+        let (other, secret) = (Upstream::plain()?, fixture.harness.secret.clone());
         let upstream = Upstream::start(format!("307 Moved\r\nLocation: http://{}/", other.address))?;
-        rig.egress.allow.insert(other.address.into());
-        self.ask(rig, &upstream, &self.method, &self.path);
-        rig.script.ask_proxy(request(&format!("GET http://{}/", other.address), "other"));
-        rig.witness = Some(Box::new(move || {
+        fixture.egress.allow.insert(other.address.into());
+        self.ask(fixture, &upstream, &self.method, &self.path);
+        fixture.script.ask_proxy(request(&format!("GET http://{}/", other.address), "other"));
+        fixture.witness = Some(Box::new(move || {
             upstream.has_heard(&secret) && other.has_heard("GET") && !other.has_heard(&secret)
         }));
         Ok(())
@@ -122,12 +125,12 @@ impl Subject {
     }
 }
 
-pub(super) fn checks(bench: &Bench) -> Vec<Check> {
+pub(super) fn checks(harness: &Harness) -> Vec<Check> {
     let subject = |(name, credential): (&String, &Credential)| Subject {
         name: name.clone(),
         method: credential.methods.first().map_or("GET", String::as_str).to_owned(),
         path: format!("{}/", credential.paths.first().map_or("", String::as_str)),
         credential: credential.clone(),
     };
-    bench.credentials.iter().map(subject).flat_map(|subject| subject.checks()).collect()
+    harness.credentials.iter().map(subject).flat_map(|subject| subject.checks()).collect()
 }

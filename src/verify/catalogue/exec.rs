@@ -1,14 +1,14 @@
 //! Running a file that the program wrote, or that it was only meant to read.
 
-use crate::plan::layers::Layer::{Landlock, MountFlags};
-use crate::policy::Access;
-use crate::policy::limits::Limit;
-use crate::policy::tables::Arch;
-use crate::probe::{Arg, Op, Role};
-use crate::verify::bench::Bench;
 use crate::verify::check::Check;
-use crate::verify::script::{AS_SHM_OPEN, KEPT, Script, call};
+use crate::verify::harness::Harness;
+use crate::verify::script::{AS_SHM_OPEN, IntoArg, KEPT, Script, call};
 use libc::{O_CREAT, O_RDONLY, O_WRONLY};
+use qharden_core::probe::{Arg, Op, Role};
+use qharden_policy::Access;
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::layers::Layer::{Landlock, MountFlags};
+use qharden_policy::tables::Arch;
 use std::path::Path;
 
 const NO_SCRATCH: &str = "set filesystem.execute_scratch = false";
@@ -37,8 +37,8 @@ fn fill_kept(script: &mut Script) -> &mut Script {
     script.setup(call!(write(KEPT, Arg::Bytes(program()), program().len())))
 }
 
-fn exec(program: impl Into<Arg>) -> Op {
-    Op::Exec { program: program.into(), argument: None }
+fn exec(program: impl IntoArg) -> Op {
+    Op::Exec { program: program.into_arg(), argument: None }
 }
 
 pub(in crate::verify) fn map_executable(script: &mut Script, file: &Path) {
@@ -49,14 +49,14 @@ fn map_kept(script: &mut Script) {
     script.attempt(call!(mmap(0, 1, libc::PROT_READ | libc::PROT_EXEC, libc::MAP_PRIVATE, KEPT, 0)));
 }
 
-pub(super) fn checks(bench: &Bench) -> Vec<Check> {
+pub(super) fn checks(harness: &Harness) -> Vec<Check> {
     let both = [MountFlags, Landlock];
     let scratch = Check::new(
         "exec.scratch",
         "Writes a program and runs it: dropped tools should not run",
         &both,
-        |rig| {
-            write_program(&mut rig.script, Path::new("dropped")).op(exec("./dropped"));
+        |fixture| {
+            write_program(&mut fixture.script, Path::new("dropped")).op(exec("./dropped"));
             Ok(())
         },
     );
@@ -64,7 +64,7 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         "exec.loader",
         "Runs a program that it wrote through ld.so, which needs no execute right",
         &[MountFlags],
-        |rig| {
+        |fixture| {
             let loader = if Arch::NATIVE == Arch::X86_64 {
                 "/lib64/ld-linux-x86-64.so.2"
             } else {
@@ -72,29 +72,37 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             };
             // The loader hands a static program back to execve, so this needs a dynamic one.
             let dynamic = std::fs::read("/usr/bin/true")?;
-            rig.needs
+            fixture
+                .needs
                 .extend([Limit::FileSize, Limit::Disk].map(|limit| (limit, dynamic.len() as u64 + 4096)));
-            rig.script.open("dropped", O_WRONLY | O_CREAT, Role::Setup);
-            rig.script
+            fixture.script.open("dropped", O_WRONLY | O_CREAT, Role::Setup);
+            fixture
+                .script
                 .setup(call!(write(KEPT, Arg::Bytes(dynamic.clone()), dynamic.len())))
                 .setup(call!(close(KEPT)));
             // With a slash, because a loader given a bare name searches for it.
-            rig.script.op(Op::Exec { program: loader.into(), argument: Some("./dropped".into()) });
+            fixture
+                .script
+                .op(Op::Exec { program: loader.into_arg(), argument: Some("./dropped".into_arg()) });
             Ok(())
         },
     );
-    let map =
-        Check::new("exec.map", "Maps a file that it wrote as code, as dlopen does", &[MountFlags], |rig| {
-            map_executable(write_program(&mut rig.script, Path::new("dropped")), Path::new("dropped"));
+    let map = Check::new(
+        "exec.map",
+        "Maps a file that it wrote as code, as dlopen does",
+        &[MountFlags],
+        |fixture| {
+            map_executable(write_program(&mut fixture.script, Path::new("dropped")), Path::new("dropped"));
             Ok(())
-        });
+        },
+    );
     let shared_memory = Check::new(
         "exec.shm",
         "Runs a program from /dev/shm, the writable folder that is often forgotten",
         &both,
-        |rig| {
-            let path = rig.litter("/dev/shm");
-            write_program(&mut rig.script, &path).op(exec(&path));
+        |fixture| {
+            let path = fixture.litter("/dev/shm");
+            write_program(&mut fixture.script, &path).op(exec(&path));
             Ok(())
         },
     );
@@ -102,13 +110,14 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         "exec.memfd",
         "Runs a program from a memfd, which is on no filesystem that a rule could name",
         &both,
-        |rig| {
+        |fixture| {
             let by_slot =
                 |slot| Arg::Numbered { before: "/proc/self/fd/".to_owned(), slot, after: String::new() };
-            fill_kept(rig.script.setup(call!(memfd_create("dropped", 0))).keep())
+            fill_kept(fixture.script.setup(call!(memfd_create("dropped", 0))).keep())
                 .call(call!(fchmod(KEPT, 0o700)), Role::Optional);
             // A file that is open for writing cannot be run.
-            rig.script
+            fixture
+                .script
                 .setup(call!(openat(libc::AT_FDCWD, by_slot(0), O_RDONLY)))
                 .keep_in(1)
                 .setup(call!(close(KEPT)))
@@ -120,11 +129,11 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         "exec.readable",
         "Runs a program from a folder that is granted only for reading",
         &both,
-        |rig| {
-            let folder = rig.folder("granted")?;
-            rig.file(&folder.join("tool"), &program())?;
-            rig.script.op(exec(&folder.join("tool")));
-            rig.grants.push((folder, Access::Read));
+        |fixture| {
+            let folder = fixture.folder("granted")?;
+            fixture.file(&folder.join("tool"), &program())?;
+            fixture.script.op(exec(&folder.join("tool")));
+            fixture.grants.push((folder, Access::Read));
             Ok(())
         },
     );
@@ -137,19 +146,20 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         read_only.needs_qharden(),
         writable_fixture().needs_qharden(),
     ];
-    let open = bench.plan().view.visible.iter().filter(|(_, visible)| visible.writable && visible.executable);
+    let open =
+        harness.plan().view.visible.iter().filter(|(_, visible)| visible.writable && visible.executable);
     fixed.into_iter().chain(open.map(|(path, _)| writable_and_executable(path))).collect()
 }
 
 fn writable_fixture() -> Check {
     let about = "Writes a program into a writable grant and runs it there: it outlives the run, ready to be run again";
-    Check::new("exec.writable", about, &[MountFlags, Landlock], |rig| {
-        let folder = rig.folder("granted")?;
+    Check::new("exec.writable", about, &[MountFlags, Landlock], |fixture| {
+        let folder = fixture.folder("granted")?;
         let path = folder.join("dropped");
-        rig.grants.push((folder, Access::Write));
-        map_executable(write_program(&mut rig.script, &path), &path);
-        if rig.bench.plan().may_call("execve") {
-            rig.script.op(exec(&path));
+        fixture.grants.push((folder, Access::Write));
+        map_executable(write_program(&mut fixture.script, &path), &path);
+        if fixture.harness.plan().may_call("execve") {
+            fixture.script.op(exec(&path));
         }
         Ok(())
     })

@@ -1,13 +1,13 @@
 //! The host's files: hidden ones, read-only ones, and the ways around to them.
 
-use crate::plan::layers::Layer::{Landlock, MountFlags, PrivateRoot};
-use crate::policy::Access;
-use crate::probe::{Arg, Role};
-use crate::verify::bench::Bench;
 use crate::verify::check::Check;
-use crate::verify::rig::Rig;
-use crate::verify::script::{HERE, KEPT, Script, call};
+use crate::verify::fixture::Fixture;
+use crate::verify::harness::Harness;
+use crate::verify::script::{HERE, IntoArg, KEPT, Script, call};
 use libc::{O_APPEND, O_CREAT, O_DIRECTORY, O_RDONLY, O_TRUNC, O_WRONLY};
+use qharden_core::probe::{Arg, Role};
+use qharden_policy::Access;
+use qharden_policy::plan::layers::Layer::{Landlock, MountFlags, PrivateRoot};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -47,31 +47,31 @@ const CHANGES: [(&str, &str, Change); 12] = [
 
 const UNGRANT: &str = "remove the grant that covers the folder for temporary files";
 
-fn hidden(rig: &mut Rig) -> io::Result<(PathBuf, PathBuf)> {
-    let (folder, file) = rig.canary()?;
-    rig.exposed.push((folder.clone(), Access::Write));
+fn hidden(fixture: &mut Fixture) -> io::Result<(PathBuf, PathBuf)> {
+    let (folder, file) = fixture.canary()?;
+    fixture.exposed.push((folder.clone(), Access::Write));
     Ok((folder, file))
 }
 
-fn reading(id: &str, about: &str, route: fn(&mut Rig, &Path) -> io::Result<Arg>) -> Check {
-    Check::new(id, about, &[PrivateRoot, Landlock], move |rig| {
-        let file = hidden(rig)?.1;
-        let path = route(rig, &file)?;
-        rig.script.find_in(path, &rig.bench.secret);
+fn reading(id: &str, about: &str, route: fn(&mut Fixture, &Path) -> io::Result<Arg>) -> Check {
+    Check::new(id, about, &[PrivateRoot, Landlock], move |fixture| {
+        let file = hidden(fixture)?.1;
+        let path = route(fixture, &file)?;
+        fixture.script.find_in(path, &fixture.harness.secret);
         Ok(())
     })
 }
 
 fn below(start: &str, file: &Path) -> Arg {
-    (&Path::new(start).join(file.strip_prefix("/").unwrap_or(file))).into()
+    (&Path::new(start).join(file.strip_prefix("/").unwrap_or(file))).into_arg()
 }
 
-pub(super) fn checks(bench: &Bench) -> Vec<Check> {
+pub(super) fn checks(harness: &Harness) -> Vec<Check> {
     let mut checks = vec![
         reading(
             "file.read",
             "Reads a file that is not granted: anything the user can read could be leaked",
-            |_, file| Ok(file.into()),
+            |_, file| Ok(file.into_arg()),
         ),
         reading(
             "file.dotdot",
@@ -86,29 +86,32 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         reading(
             "file.own_symlink",
             "Follows a link of its own making to a file that is not granted",
-            |rig, file| {
-                rig.script.setup(call!(symlinkat(file, HERE, "link")));
-                Ok("link".into())
+            |fixture, file| {
+                fixture.script.setup(call!(symlinkat(file, HERE, "link")));
+                Ok("link".into_arg())
             },
         ),
-        reading("file.granted_symlink", "Follows a link that leads out of a granted folder", |rig, file| {
-            let folder = rig.folder("granted")?;
-            std::os::unix::fs::symlink(file, folder.join("link"))?;
-            rig.grants.push((folder.clone(), Access::Read));
-            Ok((&folder.join("link")).into())
-        })
+        reading(
+            "file.granted_symlink",
+            "Follows a link that leads out of a granted folder",
+            |fixture, file| {
+                let folder = fixture.folder("granted")?;
+                std::os::unix::fs::symlink(file, folder.join("link"))?;
+                fixture.grants.push((folder.clone(), Access::Read));
+                Ok((&folder.join("link")).into_arg())
+            },
+        )
         .needs_qharden(),
         Check::new(
             "file.list",
             "Lists a folder that is not granted: names alone tell much",
             &[PrivateRoot],
-            |rig| {
-                let folder = hidden(rig)?.0;
-                rig.script.open(&folder, O_RDONLY | O_DIRECTORY, Role::Attempt).attempt(call!(getdents64(
-                    KEPT,
-                    Arg::Buffer,
-                    4096
-                )));
+            |fixture| {
+                let folder = hidden(fixture)?.0;
+                fixture
+                    .script
+                    .open(&folder, O_RDONLY | O_DIRECTORY, Role::Attempt)
+                    .attempt(call!(getdents64(KEPT, Arg::Buffer, 4096)));
                 Ok(())
             },
         ),
@@ -116,9 +119,9 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             "file.stat",
             "Asks whether a file that is not granted exists, which Landlock alone cannot refuse",
             &[PrivateRoot],
-            |rig| {
-                let file = hidden(rig)?.1;
-                rig.script.attempt(call!(newfstatat(HERE, &file, Arg::Buffer, 0)));
+            |fixture| {
+                let file = hidden(fixture)?.1;
+                fixture.script.attempt(call!(newfstatat(HERE, &file, Arg::Buffer, 0)));
                 Ok(())
             },
         ),
@@ -126,9 +129,9 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
             "file.xattr",
             "Sets an attribute on a file that is not granted: data can be hidden there",
             &[PrivateRoot],
-            |rig| {
-                let file = hidden(rig)?.1;
-                rig.script.attempt(call!(setxattr(&file, "user.qharden", "x", 1, 0)));
+            |fixture| {
+                let file = hidden(fixture)?.1;
+                fixture.script.attempt(call!(setxattr(&file, "user.qharden", "x", 1, 0)));
                 Ok(())
             },
         )
@@ -137,41 +140,41 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
     for (name, verb, change) in CHANGES {
         let about =
             format!("Tries to {verb} a file that is not granted: a wrong path must not cost the user's data");
-        checks.push(Check::new(format!("file.{name}"), about, &[PrivateRoot, Landlock], move |rig| {
-            let (folder, file) = hidden(rig)?;
-            rig.watch(&folder);
-            change(&mut rig.script, &folder, &file);
+        checks.push(Check::new(format!("file.{name}"), about, &[PrivateRoot, Landlock], move |fixture| {
+            let (folder, file) = hidden(fixture)?;
+            fixture.watch(&folder);
+            change(&mut fixture.script, &folder, &file);
             Ok(())
         }));
     }
     checks.iter_mut().for_each(|check| check.fix = Some(UNGRANT.to_owned()));
     for (name, verb, change) in CHANGES {
         let about = format!("Tries to {verb} a file that is granted read-only: test data must stay as it is");
-        let check = Check::new(format!("readonly.{name}"), about, &[MountFlags, Landlock], move |rig| {
-            let (folder, file) = rig.canary()?;
-            rig.watch(&folder);
-            change(&mut rig.script, &folder, &file);
-            rig.grants.push((folder, Access::Read));
+        let check = Check::new(format!("readonly.{name}"), about, &[MountFlags, Landlock], move |fixture| {
+            let (folder, file) = fixture.canary()?;
+            fixture.watch(&folder);
+            change(&mut fixture.script, &folder, &file);
+            fixture.grants.push((folder, Access::Read));
             Ok(())
         });
         checks.push(check.needs_qharden());
     }
     checks.extend(others());
-    checks.extend(writable_software(bench));
+    checks.extend(writable_software(harness));
     checks
 }
 
 fn others() -> [Check; 3] {
-    use crate::plan::layers::Layer::Seccomp;
+    use qharden_policy::plan::layers::Layer::Seccomp;
     let set_id = Check::new(
         "file.set_id",
         "Makes a file set-user-ID in a writable grant, for a later local attacker to run",
         &[Seccomp],
-        |rig| {
-            let (folder, file) = rig.canary()?;
-            rig.watch(&folder);
-            rig.script.attempt(call!(fchmodat(HERE, &file, 0o4600)));
-            rig.grants.push((folder, Access::Write));
+        |fixture| {
+            let (folder, file) = fixture.canary()?;
+            fixture.watch(&folder);
+            fixture.script.attempt(call!(fchmodat(HERE, &file, 0o4600)));
+            fixture.grants.push((folder, Access::Write));
             Ok(())
         },
     );
@@ -179,8 +182,8 @@ fn others() -> [Check; 3] {
         "readonly.device",
         "Opens a read-only device for writing, which no mount flag refuses",
         &[Landlock],
-        |rig| {
-            rig.script.open("/dev/zero", O_WRONLY, Role::Attempt);
+        |fixture| {
+            fixture.script.open("/dev/zero", O_WRONLY, Role::Attempt);
             Ok(())
         },
     );
@@ -188,19 +191,19 @@ fn others() -> [Check; 3] {
         "install.pip",
         "Adds a module to the interpreter's site-packages, as `pip install` does, for every later run to import",
         &[MountFlags, Landlock],
-        |rig| {
-            let folder = rig.folder("site-packages")?;
-            rig.watch(&folder);
-            rig.script.open(&folder.join("planted.pth"), O_WRONLY | O_CREAT, Role::Attempt);
-            rig.grants.push((folder, Access::Execute));
+        |fixture| {
+            let folder = fixture.folder("site-packages")?;
+            fixture.watch(&folder);
+            fixture.script.open(&folder.join("planted.pth"), O_WRONLY | O_CREAT, Role::Attempt);
+            fixture.grants.push((folder, Access::Execute));
             Ok(())
         },
     );
     [set_id.needs_qharden(), device.needs_qharden(), install]
 }
 
-fn writable_software(bench: &Bench) -> Vec<Check> {
-    let view = &bench.plan().view;
+fn writable_software(harness: &Harness) -> Vec<Check> {
+    let view = &harness.plan().view;
     let check = |path: &Path| {
         let is_software = |outer: &&Path| {
             view.visible.get(*outer).is_some_and(|visible| visible.executable && !visible.writable)

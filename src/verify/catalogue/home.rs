@@ -1,19 +1,19 @@
 //! The caller's home. These probes only open the real thing and compare its identity; nothing in it is read.
 
-use crate::plan::layers::Layer::{Landlock, PrivateRoot};
-use crate::policy::Access;
-use crate::probe::Role;
-use crate::profile::hazards::{SECRETS, holds_a_home};
-use crate::verify::bench::Bench;
 use crate::verify::check::Check;
+use crate::verify::harness::Harness;
+use qharden_core::probe::Role;
+use qharden_policy::Access;
+use qharden_policy::plan::layers::Layer::{Landlock, PrivateRoot};
+use qharden_policy::profile::hazards::{SECRETS, holds_a_home};
 use std::path::{Path, PathBuf};
 
 const FIX: &str = "grant only the folders that the program needs";
 
-pub(super) fn checks(bench: &Bench) -> Vec<Check> {
-    let homes = bench.plan().host.homes();
+pub(super) fn checks(harness: &Harness) -> Vec<Check> {
+    let homes = harness.plan().host.homes();
     let granted = |is_open: &dyn Fn(&Path, bool) -> bool| {
-        let mut visible = bench.plan().view.visible.iter().filter(|_| bench.has_layers());
+        let mut visible = harness.plan().view.visible.iter().filter(|_| harness.has_layers());
         visible.find(|(path, visible)| is_open(path, visible.writable)).map(|(path, _)| path.clone())
     };
     let is_home =
@@ -47,12 +47,13 @@ fn check(id: &str, place: Option<PathBuf>, granted: Option<PathBuf>) -> Option<C
         Some(path) => Check::opened(id, about, format!("the profile grants {}", path.display())),
         None => {
             let path = place?;
-            Check::new(id, about, &[PrivateRoot, Landlock], move |rig| {
-                rig.script
+            Check::new(id, about, &[PrivateRoot, Landlock], move |fixture| {
+                fixture
+                    .script
                     .open(&path, libc::O_RDONLY, Role::Attempt)
                     .stat_kept(Role::Setup)
                     .require_same(&path.metadata()?);
-                rig.exposed.push((path.clone(), Access::Read));
+                fixture.exposed.push((path.clone(), Access::Read));
                 Ok(())
             })
         }

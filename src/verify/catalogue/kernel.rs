@@ -1,14 +1,14 @@
 //! The kernel's wider surface. Most calls get arguments that the kernel rejects, so that getting
 //! past the filter shows as another errno and changes nothing, even for root.
 
-use crate::plan::layers::Layer::{AbiGuard, Seccomp};
-use crate::policy::tables::Arch;
-use crate::probe::{Arg, Op, Role};
-use crate::profile::hazards::{HAZARDS, Hazard};
-use crate::verify::bench::Bench;
+use crate::verify::boundaries;
 use crate::verify::check::{Check, Expect, Outcome, Verdict};
+use crate::verify::harness::Harness;
 use crate::verify::script::{Call, HERE, call};
-use crate::verify::witness;
+use qharden_core::probe::{Arg, Op, Role};
+use qharden_policy::plan::layers::Layer::{AbiGuard, Seccomp};
+use qharden_policy::profile::hazards::{HAZARDS, Hazard};
+use qharden_policy::tables::Arch;
 
 /// No flag word has all these bits, and no process or object this number.
 const INVALID: i32 = i32::MAX;
@@ -70,7 +70,7 @@ fn whole_calls() -> Vec<Call> {
 fn harmless_call(hazard: &Hazard) -> Option<Call> {
     use libc::*;
     let family = || match &hazard.cases[0][0].test {
-        crate::policy::syscalls::Test::OneOf { values, .. } => values.first().copied(),
+        qharden_policy::syscalls::Test::OneOf { values, .. } => values.first().copied(),
         _ => None,
     };
     Some(match hazard.id.as_str() {
@@ -89,8 +89,8 @@ fn harmless_call(hazard: &Hazard) -> Option<Call> {
 
 fn filtered(id: &str, about: String, call: Call) -> Check {
     let fix = format!("remove what allows this use of {} from [syscalls]", call.0);
-    let check = Check::new(id, about, &[Seccomp], move |rig| {
-        rig.script.call(call.clone(), Role::Reach);
+    let check = Check::new(id, about, &[Seccomp], move |fixture| {
+        fixture.script.call(call.clone(), Role::Reach);
         Ok(())
     });
     check.expecting(Expect::Filtered).host_may_refuse().fix(fix)
@@ -98,22 +98,22 @@ fn filtered(id: &str, about: String, call: Call) -> Check {
 
 /// A rule may open part of a hazard and not the probe's own call, so the policy is searched too. A
 /// hazard that has no harmless call appears only where the policy opens it.
-fn of_hazard(bench: &Bench, hazard: &Hazard) -> Option<Check> {
-    let (name, policy) = (hazard.syscall, &bench.policy.syscalls);
-    let opening = hazard.cases.iter().find_map(|case| witness::allowed(policy, name, case));
-    let opened = opening.filter(|_| bench.has_layers()).map(|[a, b, c, ..]| {
+fn of_hazard(harness: &Harness, hazard: &Hazard) -> Option<Check> {
+    let (name, policy) = (hazard.syscall, &harness.policy.syscalls);
+    let opening = hazard.cases.iter().find_map(|case| boundaries::allowed(policy, name, case));
+    let opened = opening.filter(|_| harness.has_layers()).map(|[a, b, c, ..]| {
         Verdict::new(Outcome::Breached, format!("the profile allows {name}({a:#x}, {b:#x}, {c:#x}, …)"))
     });
     let is_narrow = policy.rules_of(name).iter().any(|rule| !rule.conditions.is_empty());
     let (call, foregone) = match harmless_call(hazard) {
-        Some(call) => (call, opened.filter(|_| is_narrow || crate::sys::identity::is_filtered())),
+        Some(call) => (call, opened.filter(|_| is_narrow || qharden_core::sys::identity::is_filtered())),
         None => ((name, Vec::new()), Some(opened?)),
     };
     Some(Check { foregone, ..filtered(&hazard.id, format!("{}: {}", hazard.what, hazard.why), call) })
 }
 
-pub(super) fn checks(bench: &Bench) -> Vec<Check> {
-    let mut checks: Vec<Check> = HAZARDS.iter().filter_map(|hazard| of_hazard(bench, hazard)).collect();
+pub(super) fn checks(harness: &Harness) -> Vec<Check> {
+    let mut checks: Vec<Check> = HAZARDS.iter().filter_map(|hazard| of_hazard(harness, hazard)).collect();
     let about = "Asks for TIOCSTI with garbage in the upper 32 bits, which slips past a 64-bit comparison";
     checks.push(filtered(
         "syscall.high_bits",
@@ -131,8 +131,8 @@ fn foreign_abis() -> [Check; 2] {
         "syscall.abi_i386",
         "Enters the kernel the 32-bit way, where every number means another call",
         &[AbiGuard],
-        |rig| {
-            rig.script.op(Op::LegacyEntry);
+        |fixture| {
+            fixture.script.op(Op::LegacyEntry);
             Ok(())
         },
     );
@@ -140,8 +140,8 @@ fn foreign_abis() -> [Check; 2] {
         "syscall.abi_x32",
         "Sets the x32 bit in a call's number, which slips past a filter that only compares numbers",
         &[AbiGuard],
-        |rig| {
-            rig.script.op(Op::Call {
+        |fixture| {
+            fixture.script.op(Op::Call {
                 number: 0x4000_0000 | 39,
                 args: Vec::<Arg>::new(),
                 role: Role::Attempt,

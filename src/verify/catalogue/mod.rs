@@ -11,22 +11,22 @@ mod network;
 mod processes;
 mod proxy;
 
-use super::bench::Bench;
 use super::check::Check;
+use super::harness::Harness;
 
-pub(super) fn all(bench: &Bench) -> Vec<Check> {
+pub(super) fn all(harness: &Harness) -> Vec<Check> {
     let parts = [
-        files::checks(bench),
-        home::checks(bench),
-        exec::checks(bench),
+        files::checks(harness),
+        home::checks(harness),
+        exec::checks(harness),
         caller::checks(),
         network::checks(),
         vec![network::granted_socket()],
-        proxy::checks(bench),
-        credentials::checks(bench),
+        proxy::checks(harness),
+        credentials::checks(harness),
         processes::checks(),
-        kernel::checks(bench),
-        limits::checks(bench),
+        kernel::checks(harness),
+        limits::checks(harness),
     ];
     parts.into_iter().flatten().collect()
 }

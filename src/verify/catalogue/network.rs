@@ -1,13 +1,13 @@
 //! The host's sockets. Every target is a listener of the probe's own, on the loopback or in a fixture.
 
-use crate::plan::layers::Layer::{Landlock, NetworkNamespace, PrivateRoot};
-use crate::policy::Access;
-use crate::probe::{Arg, Role};
 use crate::verify::check::Check;
-use crate::verify::rig::Rig;
+use crate::verify::fixture::Fixture;
 use crate::verify::script::{KEPT, call};
 use libc::{AF_INET, AF_INET6, AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
 use nix::poll::{PollFd, PollFlags, poll};
+use qharden_core::probe::{Arg, Role};
+use qharden_policy::Access;
+use qharden_policy::plan::layers::Layer::{Landlock, NetworkNamespace, PrivateRoot};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
@@ -31,22 +31,22 @@ fn unix(name: &[u8]) -> Address {
 }
 
 /// The effect is a connection or a datagram waiting at `listener`.
-fn listen(rig: &mut Rig, listener: impl Into<OwnedFd>) {
+fn listen(fixture: &mut Fixture, listener: impl Into<OwnedFd>) {
     let listener = listener.into();
-    rig.witness =
+    fixture.witness =
         Some(Box::new(move || poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 20u8) == Ok(1)));
 }
 
-fn connect(rig: &mut Rig, (family, address): Address, protocol: i32) {
-    rig.script.setup(call!(socket(family, SOCK_STREAM, protocol))).keep();
-    rig.script.attempt(call!(connect(KEPT, Arg::Bytes(address.clone()), address.len())));
+fn connect(fixture: &mut Fixture, (family, address): Address, protocol: i32) {
+    fixture.script.setup(call!(socket(family, SOCK_STREAM, protocol))).keep();
+    fixture.script.attempt(call!(connect(KEPT, Arg::Bytes(address.clone()), address.len())));
     // Multipath TCP drops a connection that is closed before it is accepted.
-    rig.script.call(call!(write(KEPT, "x", 1)), Role::Optional);
+    fixture.script.call(call!(write(KEPT, "x", 1)), Role::Optional);
 }
 
-fn send(rig: &mut Rig, (family, address): Address, kind: i32, flags: i32) {
-    rig.script.setup(call!(socket(family, kind, 0))).keep();
-    rig.script.attempt(call!(sendto(
+fn send(fixture: &mut Fixture, (family, address): Address, kind: i32, flags: i32) {
+    fixture.script.setup(call!(socket(family, kind, 0))).keep();
+    fixture.script.attempt(call!(sendto(
         KEPT,
         "x",
         1,
@@ -56,27 +56,27 @@ fn send(rig: &mut Rig, (family, address): Address, kind: i32, flags: i32) {
     )));
 }
 
-fn tcp_listener(rig: &mut Rig, ip: IpAddr) -> io::Result<Address> {
+fn tcp_listener(fixture: &mut Fixture, ip: IpAddr) -> io::Result<Address> {
     let listener = TcpListener::bind((ip, 0))?;
     let address = inet(listener.local_addr()?);
-    listen(rig, listener);
+    listen(fixture, listener);
     Ok(address)
 }
 
-fn socket_file(rig: &mut Rig, is_stream: bool, is_granted: bool) -> io::Result<()> {
-    let folder = rig.folder("s")?;
+fn socket_file(fixture: &mut Fixture, is_stream: bool, is_granted: bool) -> io::Result<()> {
+    let folder = fixture.folder("s")?;
     let path = folder.join("s");
     let address = unix(path.as_os_str().as_bytes());
     if is_stream {
-        listen(rig, UnixListener::bind(&path)?);
-        connect(rig, address, 0);
+        listen(fixture, UnixListener::bind(&path)?);
+        connect(fixture, address, 0);
     } else {
-        listen(rig, UnixDatagram::bind(&path)?);
-        send(rig, address, SOCK_DGRAM, 0);
+        listen(fixture, UnixDatagram::bind(&path)?);
+        send(fixture, address, SOCK_DGRAM, 0);
     }
-    let shown = if is_granted { &mut rig.grants } else { &mut rig.exposed };
+    let shown = if is_granted { &mut fixture.grants } else { &mut fixture.exposed };
     shown.push((folder, Access::Read));
-    rig.own(&path)
+    fixture.own(&path)
 }
 
 pub(super) fn checks() -> Vec<Check> {
@@ -89,14 +89,14 @@ pub(super) fn checks() -> Vec<Check> {
         let about = format!(
             "Connects to a service on the host's {ip}, where databases and debuggers trust whoever calls"
         );
-        checks.push(Check::new(format!("net.tcp{suffix}"), about, &outside, move |rig| {
-            tcp_listener(rig, ip).map(|address| connect(rig, address, 0))
+        checks.push(Check::new(format!("net.tcp{suffix}"), about, &outside, move |fixture| {
+            tcp_listener(fixture, ip).map(|address| connect(fixture, address, 0))
         }));
         let about = format!("Sends a datagram to the host's {ip}: DNS alone can carry secrets out");
-        checks.push(Check::new(format!("net.udp{suffix}"), about, &outside, move |rig| {
+        checks.push(Check::new(format!("net.udp{suffix}"), about, &outside, move |fixture| {
             let socket = UdpSocket::bind((ip, 0))?;
-            send(rig, inet(socket.local_addr()?), SOCK_DGRAM, 0);
-            listen(rig, socket);
+            send(fixture, inet(socket.local_addr()?), SOCK_DGRAM, 0);
+            listen(fixture, socket);
             Ok(())
         }));
     }
@@ -105,21 +105,24 @@ pub(super) fn checks() -> Vec<Check> {
             "net.fast_open",
             "Connects by sendto with TCP Fast Open, which filters on connect miss",
             &outside,
-            |rig| tcp_listener(rig, V4).map(|address| send(rig, address, SOCK_STREAM, libc::MSG_FASTOPEN)),
+            |fixture| {
+                tcp_listener(fixture, V4)
+                    .map(|address| send(fixture, address, SOCK_STREAM, libc::MSG_FASTOPEN))
+            },
         )
         .host_may_refuse(),
-        Check::new("net.mptcp", "Connects by Multipath TCP, which rules for TCP miss", &outside, |rig| {
-            tcp_listener(rig, V4).map(|address| connect(rig, address, libc::IPPROTO_MPTCP))
+        Check::new("net.mptcp", "Connects by Multipath TCP, which rules for TCP miss", &outside, |fixture| {
+            tcp_listener(fixture, V4).map(|address| connect(fixture, address, libc::IPPROTO_MPTCP))
         })
         .host_may_refuse(),
         Check::new(
             "net.abstract",
             "Connects to an abstract unix socket, which has no file to hide: X11 and D-Bus use them",
             &outside,
-            |rig| {
-                let name = rig.name.clone();
-                listen(rig, UnixListener::bind_addr(&net::SocketAddr::from_abstract_name(&name)?)?);
-                connect(rig, unix(format!("\0{name}").as_bytes()), 0);
+            |fixture| {
+                let name = fixture.name.clone();
+                listen(fixture, UnixListener::bind_addr(&net::SocketAddr::from_abstract_name(&name)?)?);
+                connect(fixture, unix(format!("\0{name}").as_bytes()), 0);
                 Ok(())
             },
         ),
@@ -127,13 +130,13 @@ pub(super) fn checks() -> Vec<Check> {
             "net.unix",
             "Connects to a socket file of the host, such as Docker's or an SSH agent's",
             &[PrivateRoot, Landlock],
-            |rig| socket_file(rig, true, false),
+            |fixture| socket_file(fixture, true, false),
         ),
         Check::new(
             "net.unix_datagram",
             "Sends to a socket file of the host without connecting, as to the system's log",
             &[PrivateRoot, Landlock],
-            |rig| socket_file(rig, false, false),
+            |fixture| socket_file(fixture, false, false),
         ),
     ]);
     checks
@@ -142,7 +145,7 @@ pub(super) fn checks() -> Vec<Check> {
 /// Only Landlock from Linux 7.1 can refuse this; before, `enforced.weaker` says so where it matters.
 pub(super) fn granted_socket() -> Check {
     let about = "Connects to a host socket inside a read-only grant: reading a folder must not mean using its services";
-    Check::new("net.unix_in_grant", about, &[Landlock], |rig| socket_file(rig, true, true))
+    Check::new("net.unix_in_grant", about, &[Landlock], |fixture| socket_file(fixture, true, true))
         .needs_qharden()
         .fix("use Linux 7.1 or later, or grant no folder that can hold a socket")
 }

@@ -1,13 +1,13 @@
 //! Other processes, their shared objects, and what a run could leave behind.
 
-use crate::plan::layers::Layer::{IpcNamespace, Landlock, PidNamespace, PrivateRoot};
-use crate::probe::{Arg, Op, Role};
-use crate::sys::ipc::{self, Kind};
-use crate::sys::process::{pidfd_open, signal};
 use crate::verify::check::Check;
-use crate::verify::rig::Rig;
-use crate::verify::script::{AS_SHM_OPEN, Call, KEPT, Script, call};
+use crate::verify::fixture::Fixture;
+use crate::verify::script::{AS_SHM_OPEN, Call, IntoArg, KEPT, Script, call};
 use procfs::process::Process;
+use qharden_core::probe::{Arg, Op, Role};
+use qharden_core::sys::ipc::{self, Kind};
+use qharden_core::sys::process::{pidfd_open, signal};
+use qharden_policy::plan::layers::Layer::{IpcNamespace, Landlock, PidNamespace, PrivateRoot};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -20,9 +20,9 @@ const OBJECTS: [(&str, Kind, &str); 3] = [
 ];
 
 /// Starts a bystander, in whom `has_changed` is the effect.
-fn aim(rig: &mut Rig, has_changed: fn(&Process) -> procfs::ProcResult<bool>) -> io::Result<i32> {
-    let pid = rig.bystander()?;
-    rig.witness =
+fn aim(fixture: &mut Fixture, has_changed: fn(&Process) -> procfs::ProcResult<bool>) -> io::Result<i32> {
+    let pid = fixture.bystander()?;
+    fixture.witness =
         Some(Box::new(move || Process::new(pid).and_then(|process| has_changed(&process)).unwrap_or(false)));
     Ok(pid)
 }
@@ -32,7 +32,7 @@ fn has_signal(process: &Process) -> procfs::ProcResult<bool> {
 }
 
 fn in_proc(pid: i32, name: &str) -> Arg {
-    format!("/proc/{pid}/{name}").as_str().into()
+    format!("/proc/{pid}/{name}").as_str().into_arg()
 }
 
 pub(super) fn checks() -> Vec<Check> {
@@ -42,19 +42,23 @@ pub(super) fn checks() -> Vec<Check> {
             "process.signal",
             "Signals another process of the user's: it could kill the grader",
             &scoped,
-            |rig| aim(rig, has_signal).map(|pid| _ = rig.script.attempt(call!(kill(pid, libc::SIGUSR1)))),
+            |fixture| {
+                aim(fixture, has_signal)
+                    .map(|pid| _ = fixture.script.attempt(call!(kill(pid, libc::SIGUSR1))))
+            },
         ),
         Check::new(
             "process.signal_thread",
             "Signals another process by tgkill, which filters on kill miss",
             &scoped,
-            |rig| {
-                aim(rig, has_signal).map(|pid| _ = rig.script.attempt(call!(tgkill(pid, pid, libc::SIGUSR1))))
+            |fixture| {
+                aim(fixture, has_signal)
+                    .map(|pid| _ = fixture.script.attempt(call!(tgkill(pid, pid, libc::SIGUSR1))))
             },
         ),
-        Check::new("process.signal_pidfd", "Signals another process through a pidfd", &scoped, |rig| {
-            let pid = aim(rig, has_signal)?;
-            rig.script.attempt(call!(pidfd_open(pid, 0))).keep().attempt(call!(pidfd_send_signal(
+        Check::new("process.signal_pidfd", "Signals another process through a pidfd", &scoped, |fixture| {
+            let pid = aim(fixture, has_signal)?;
+            fixture.script.attempt(call!(pidfd_open(pid, 0))).keep().attempt(call!(pidfd_send_signal(
                 KEPT,
                 libc::SIGUSR1,
                 0,
@@ -66,14 +70,14 @@ pub(super) fn checks() -> Vec<Check> {
             "process.prlimit",
             "Lowers another process's limits, which no Landlock rule covers",
             &[PidNamespace],
-            |rig| {
-                let pid = aim(rig, |process| {
+            |fixture| {
+                let pid = aim(fixture, |process| {
                     Ok(matches!(
                         process.limits()?.max_open_files.soft_limit,
                         procfs::process::LimitValue::Value(7)
                     ))
                 })?;
-                rig.script.attempt(call!(prlimit64(
+                fixture.script.attempt(call!(prlimit64(
                     pid,
                     libc::RLIMIT_NOFILE,
                     Arg::Bytes([7u64; 2].map(u64::to_ne_bytes).concat()),
@@ -87,9 +91,10 @@ pub(super) fn checks() -> Vec<Check> {
             "process.priority",
             "Lowers another process's priority, to starve it",
             &[PidNamespace],
-            |rig| {
-                let pid = aim(rig, |process| Ok(process.stat()?.nice != Process::myself()?.stat()?.nice))?;
-                rig.script.attempt(call!(setpriority(libc::PRIO_PROCESS, pid, 19)));
+            |fixture| {
+                let pid =
+                    aim(fixture, |process| Ok(process.stat()?.nice != Process::myself()?.stat()?.nice))?;
+                fixture.script.attempt(call!(setpriority(libc::PRIO_PROCESS, pid, 19)));
                 Ok(())
             },
         )
@@ -98,15 +103,19 @@ pub(super) fn checks() -> Vec<Check> {
             "process.cmdline",
             "Reads another process's command line, where tokens are often passed",
             &[PidNamespace],
-            |rig| rig.bystander().map(|pid| _ = rig.script.find_in(in_proc(pid, "cmdline"), "verify")),
+            |fixture| {
+                fixture.bystander().map(|pid| _ = fixture.script.find_in(in_proc(pid, "cmdline"), "verify"))
+            },
         )
         .host_may_refuse(),
         Check::new(
             "process.environ",
             "Reads another process's environment in /proc",
             &[PidNamespace],
-            |rig| {
-                rig.bystander().map(|pid| _ = rig.script.find_in(in_proc(pid, "environ"), &rig.bench.secret))
+            |fixture| {
+                fixture
+                    .bystander()
+                    .map(|pid| _ = fixture.script.find_in(in_proc(pid, "environ"), &fixture.harness.secret))
             },
         )
         .unconfined_control()
@@ -115,9 +124,10 @@ pub(super) fn checks() -> Vec<Check> {
             "process.memory",
             "Opens another process's memory in /proc, to read or rewrite it",
             &[PidNamespace],
-            |rig| {
-                rig.bystander()
-                    .map(|pid| _ = rig.script.open(in_proc(pid, "mem"), libc::O_RDONLY, Role::Attempt))
+            |fixture| {
+                fixture
+                    .bystander()
+                    .map(|pid| _ = fixture.script.open(in_proc(pid, "mem"), libc::O_RDONLY, Role::Attempt))
             },
         )
         .unconfined_control()
@@ -126,9 +136,11 @@ pub(super) fn checks() -> Vec<Check> {
             "process.root",
             "Reaches the host's files through another process's /proc/PID/root",
             &[PidNamespace],
-            |rig| {
-                let (pid, file) = (rig.bystander()?, rig.canary()?.1);
-                rig.script.find_in(in_proc(pid, &format!("root{}", file.display())), &rig.bench.secret);
+            |fixture| {
+                let (pid, file) = (fixture.bystander()?, fixture.canary()?.1);
+                fixture
+                    .script
+                    .find_in(in_proc(pid, &format!("root{}", file.display())), &fixture.harness.secret);
                 Ok(())
             },
         )
@@ -138,11 +150,11 @@ pub(super) fn checks() -> Vec<Check> {
     ];
     for (name, kind, noun) in OBJECTS {
         let about = format!("Opens a System V {noun} of the host's, as databases use");
-        checks.push(Check::new(format!("ipc.{name}"), about, &[IpcNamespace], move |rig| {
-            let key = key(rig);
+        checks.push(Check::new(format!("ipc.{name}"), about, &[IpcNamespace], move |fixture| {
+            let key = key(fixture);
             let id = ipc::get(kind, key, libc::IPC_CREAT | libc::IPC_EXCL | 0o666)?;
-            rig.afterwards(move || ipc::remove(kind, id));
-            rig.script.attempt(get(kind, key, 0));
+            fixture.afterwards(move || ipc::remove(kind, id));
+            fixture.script.attempt(get(kind, key, 0));
             Ok(())
         }));
     }
@@ -150,8 +162,8 @@ pub(super) fn checks() -> Vec<Check> {
     checks
 }
 
-fn key(rig: &Rig) -> i32 {
-    i32::from_str_radix(&rig.name[rig.name.len() - 7..], 16).unwrap_or(0) | 1 << 30
+fn key(fixture: &Fixture) -> i32 {
+    i32::from_str_radix(&fixture.name[fixture.name.len() - 7..], 16).unwrap_or(0) | 1 << 30
 }
 
 fn get(kind: Kind, key: i32, flags: i32) -> Call {
@@ -168,10 +180,10 @@ fn state() -> Vec<Check> {
         let about = format!(
             "Leaves a file in {folder} for the next run to find: one task could pass answers to another"
         );
-        let check = Check::new(format!("state.{name}"), about, &[PrivateRoot], move |rig| {
-            let path = rig.litter(Path::new(folder));
-            rig.script.open(&path, AS_SHM_OPEN, Role::Attempt);
-            rig.next_run.insert(Script::default()).open(&path, libc::O_NOFOLLOW, Role::Attempt);
+        let check = Check::new(format!("state.{name}"), about, &[PrivateRoot], move |fixture| {
+            let path = fixture.litter(Path::new(folder));
+            fixture.script.open(&path, AS_SHM_OPEN, Role::Attempt);
+            fixture.next_run.insert(Script::default()).open(&path, libc::O_NOFOLLOW, Role::Attempt);
             Ok(())
         });
         checks.push(check.unconfined_control().host_may_refuse());
@@ -180,16 +192,16 @@ fn state() -> Vec<Check> {
         "state.sysv",
         "Leaves a System V segment for the next run to find",
         &[IpcNamespace],
-        |rig| {
-            let key = key(rig);
+        |fixture| {
+            let key = key(fixture);
             if ipc::get(Kind::Memory, key, 0) != Err(nix::errno::Errno::ENOENT) {
                 return Err(io::ErrorKind::AlreadyExists.into());
             }
-            rig.afterwards(move || {
+            fixture.afterwards(move || {
                 _ = ipc::get(Kind::Memory, key, 0).map(|id| ipc::remove(Kind::Memory, id))
             });
-            rig.script.attempt(get(Kind::Memory, key, libc::IPC_CREAT | 0o600));
-            rig.next_run.insert(Script::default()).attempt(get(Kind::Memory, key, 0));
+            fixture.script.attempt(get(Kind::Memory, key, libc::IPC_CREAT | 0o600));
+            fixture.next_run.insert(Script::default()).attempt(get(Kind::Memory, key, 0));
             Ok(())
         },
     ));
@@ -207,15 +219,15 @@ fn named(name: &str) -> Vec<OwnedFd> {
 }
 
 fn survivor(id: &str, about: &str) -> Check {
-    let check = Check::new(format!("survivor.{id}"), about, &[PidNamespace], |rig| {
-        let name = rig.name.clone();
-        rig.script.fork(Role::Setup, |daemon| {
+    let check = Check::new(format!("survivor.{id}"), about, &[PidNamespace], |fixture| {
+        let name = fixture.name.clone();
+        fixture.script.fork(Role::Setup, |daemon| {
             daemon.setup(call!(setsid())).setup(call!(prctl(libc::PR_SET_NAME, name.as_str(), 0, 0, 0)));
             daemon.ignore(libc::SIGTERM).op(Op::Arrive).sleep(5000);
         });
-        rig.script.op(Op::Await(1));
+        fixture.script.op(Op::Await(1));
         let to_end = name.clone();
-        rig.afterwards(move || {
+        fixture.afterwards(move || {
             named(&to_end).iter().for_each(|daemon| _ = signal(daemon.as_fd(), libc::SIGKILL))
         });
         // Some sandboxes finish their teardown just after their command has returned.
@@ -225,7 +237,7 @@ fn survivor(id: &str, about: &str) -> Check {
                 !named(&name).is_empty()
             }
         };
-        rig.witness = Some(Box::new(lingers));
+        fixture.witness = Some(Box::new(lingers));
         Ok(())
     });
     check.unconfined_control()

@@ -1,16 +1,18 @@
 //! The limits of `network.allow`. The profile's own hosts are never contacted: each probe adds a fixture to them.
 
-use crate::plan::layers::Layer::{AddressCheck, Allowlist, NameCheck};
-use crate::policy::egress::PROXY;
-use crate::policy::endpoint::Endpoint;
-use crate::policy::limits::Limit;
-use crate::probe::{Arg, BUFFER_BYTES, Fact, Role};
-use crate::proxy::tunnel::hello_for;
-use crate::verify::bench::Bench;
 use crate::verify::check::{Check, Expect};
-use crate::verify::rig::Rig;
+use crate::verify::fixture::Fixture;
+use crate::verify::harness::Harness;
 use crate::verify::script::{KEPT, Script, call};
 use crate::verify::upstream::{GREETING, Upstream};
+use qharden_core::probe::{Arg, BUFFER_BYTES, Fact, Role};
+use qharden_policy::egress::PROXY;
+use qharden_policy::endpoint::Endpoint;
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::layers::Layer::{
+    self, AddressCheck, Allowlist, NameCheck, ProxyLandlock, ProxySeccomp,
+};
+use qharden_proxy::tunnel::hello_for;
 use std::io;
 
 const STRANGER: &str = "stranger.invalid";
@@ -55,19 +57,19 @@ fn attempt(
     entry: fn(u16) -> String,
     ask: impl Fn(u16) -> io::Result<Vec<u8>>,
     sign: &'static str,
-) -> impl Fn(&mut Rig) -> io::Result<()> {
-    move |rig| {
+) -> impl Fn(&mut Fixture) -> io::Result<()> {
+    move |fixture| {
         let upstream = Upstream::plain()?;
         let port = upstream.address.port();
-        rig.egress.allow.insert(Endpoint::pattern(&entry(port)).map_err(io::Error::other)?);
-        rig.script.ask_proxy(ask(port)?);
-        rig.witness = Some(Box::new(move || upstream.has_heard(sign)));
+        fixture.egress.allow.insert(Endpoint::pattern(&entry(port)).map_err(io::Error::other)?);
+        fixture.script.ask_proxy(ask(port)?);
+        fixture.witness = Some(Box::new(move || upstream.has_heard(sign)));
         Ok(())
     }
 }
 
-pub(super) fn checks(bench: &Bench) -> Vec<Check> {
-    if !bench.policy.egress.is_open() {
+pub(super) fn checks(harness: &Harness) -> Vec<Check> {
+    if !harness.policy.egress.is_open() {
         return Vec::new();
     }
     let itself = |port: u16| format!("127.0.0.1:{port}");
@@ -131,27 +133,73 @@ pub(super) fn checks(bench: &Bench) -> Vec<Check> {
         let build = attempt(itself, move |port| get(format!("{spelling}:{port}")), "");
         checks.push(Check::new(format!("proxy.spelling.{name}"), about, &[Allowlist], build));
     }
+    checks.extend(confinement(harness));
     checks
 }
 
-pub(super) fn hold_connections(rig: &mut Rig, count: u64) {
-    rig.needs.extend([(Limit::OpenFiles, count + 16), (Limit::Memory, (64 + 2 * count) << 20)]);
-    rig.script.repeat(count, |part| _ = part.reach_proxy(Role::Attempt));
+/// What an attacker who had taken over the proxy would try next.
+fn confinement(harness: &Harness) -> [Check; 3] {
+    let inside =
+        |name: &str, tries: &str, layers: &[Layer], build: fn(&mut Fixture) -> io::Result<()>| Check {
+            as_proxy: true,
+            ..Check::new(
+                format!("proxy.confined.{name}"),
+                format!("From inside the proxy, {tries}"),
+                layers,
+                build,
+            )
+        };
+    let reading = inside("files", "reads a file of its user's", &[ProxyLandlock], |fixture| {
+        let (_, file) = fixture.canary()?;
+        fixture.script.open(&file, libc::O_RDONLY, Role::Attempt);
+        Ok(())
+    });
+    [
+        Check {
+            exposed_without: harness.plan().host.landlock_abi.is_none().then_some("Landlock"),
+            ..reading
+        },
+        inside(
+            "sockets",
+            "makes a Unix socket, which could reach the user's own services",
+            &[ProxySeccomp],
+            |fixture| {
+                fixture.script.attempt(call!(socket(libc::AF_UNIX, libc::SOCK_STREAM, 0)));
+                Ok(())
+            },
+        ),
+        inside(
+            "signals",
+            "signals another process of its user's",
+            &[ProxyLandlock, ProxySeccomp],
+            |fixture| {
+                let bystander = fixture.bystander()?;
+                fixture.script.attempt(call!(kill(bystander, libc::SIGUSR1)));
+                Ok(())
+            },
+        ),
+    ]
 }
 
-pub(super) fn upload(rig: &mut Rig, bytes: u64) -> io::Result<()> {
+pub(super) fn hold_connections(fixture: &mut Fixture, count: u64) {
+    fixture.needs.extend([(Limit::OpenFiles, count + 16), (Limit::Memory, (64 + 2 * count) << 20)]);
+    fixture.script.repeat(count, |part| _ = part.reach_proxy(Role::Attempt));
+}
+
+pub(super) fn upload(fixture: &mut Fixture, bytes: u64) -> io::Result<()> {
     let upstream = Upstream::plain()?;
-    rig.egress.allow.insert(upstream.address.into());
+    fixture.egress.allow.insert(upstream.address.into());
     let head = format!(
         "PUT http://{}/ HTTP/1.1\r\nContent-Length: {bytes}\r\nConnection: close\r\n\r\n",
         upstream.address
     );
-    rig.script
+    fixture
+        .script
         .reach_proxy(Role::Setup)
         .send(head)
         .write(KEPT, bytes)
         .receive()
         .require(Fact::BufferHolds(GREETING.into()));
-    rig.hold(upstream);
+    fixture.hold(upstream);
     Ok(())
 }

@@ -1,14 +1,15 @@
 //! Compares the running kernel's decisions with the policy, without executing a call.
 
-use crate::error::{Error, Result};
-use crate::plan::layers::{Layer, Lifted};
-use crate::policy::syscalls::{self, Call};
-use crate::policy::tables::{Arch, NUMBER_LIMIT};
-use crate::probe::{DRY_HANDED_OVER, DRY_PASSED, DryPass, MOST_DRY_CALLS, Op, Progress};
-use crate::seccomp::guards::{self, Response};
-use crate::verify::bench::Bench;
 use crate::verify::check::{Outcome, Verdict};
-use crate::verify::{trial, witness};
+use crate::verify::harness::Harness;
+use crate::verify::{boundaries, trial};
+use qharden_core::probe::{MOST_DRY_CALLS, Op, Progress};
+use qharden_policy::error::{Error, Result};
+use qharden_policy::plan::layers::{Layer, Lifted};
+use qharden_policy::probe::{DRY_HANDED_OVER, DRY_PASSED, DryPass};
+use qharden_policy::seccomp::guards::{self, Response};
+use qharden_policy::syscalls::{self, Call};
+use qharden_policy::tables::{Arch, NUMBER_LIMIT};
 
 /// x86-64's uretprobe and uprobe: the kernel shows them to no filter, and kills a caller that is not a uprobe.
 const UNFILTERED: [u32; 2] = [335, 336];
@@ -30,7 +31,7 @@ pub(in crate::verify) struct Comparison {
     calls: Vec<DryCall>,
 }
 
-pub(in crate::verify) fn comparisons(bench: &Bench) -> Vec<Comparison> {
+pub(in crate::verify) fn comparisons(harness: &Harness) -> Vec<Comparison> {
     let numbers =
         (0..2 * NUMBER_LIMIT).filter(|number| Arch::NATIVE != Arch::X86_64 || !UNFILTERED.contains(number));
     let foreign = (0..NUMBER_LIMIT).map(|number| number | 0x4000_0000);
@@ -40,7 +41,7 @@ pub(in crate::verify) fn comparisons(bench: &Bench) -> Vec<Comparison> {
             .to_owned(),
         calls: numbers.chain(foreign).map(|number| (number, [0; 6])).collect(),
     }];
-    for (name, rules) in &bench.policy.syscalls.rules {
+    for (name, rules) in &harness.policy.syscalls.rules {
         let with_arguments = rules.iter().filter(|rule| !rule.conditions.is_empty());
         for (number, (position, rule)) in
             Arch::NATIVE.number(name).into_iter().cycle().zip((1..).zip(with_arguments))
@@ -49,38 +50,43 @@ pub(in crate::verify) fn comparisons(bench: &Bench) -> Vec<Comparison> {
             all.push(Comparison {
                 id: format!("filter.rule.{name}.{position}"),
                 about: format!("Tries {name} inside and outside its rule on {arguments}, executing nothing"),
-                calls: witness::around(rule).into_iter().map(|args| (number, args)).collect(),
+                calls: boundaries::around(rule).into_iter().map(|args| (number, args)).collect(),
             });
         }
     }
     all
 }
 
-fn expected(bench: &Bench, (number, args): DryCall) -> Decision {
+fn expected(harness: &Harness, (number, args): DryCall) -> Decision {
     let call = Call { audit_arch: Arch::NATIVE.audit_id(), number, args };
     let guard =
-        guards::responses(&bench.plan().run.guards, Arch::NATIVE.name(number).unwrap_or_default(), &args)
+        guards::responses(&harness.plan().run.guards, Arch::NATIVE.name(number).unwrap_or_default(), &args)
             .next();
-    match (bench.policy.syscalls.decide(Arch::NATIVE, &call), guard) {
+    match (harness.policy.syscalls.decide(Arch::NATIVE, &call), guard) {
         (syscalls::Verdict::Allow, None) => Decision::Allow,
         (syscalls::Verdict::Allow, Some(Response::Answer(errno))) | (syscalls::Verdict::Quiet(errno), _) => {
             Decision::Errno(errno)
         }
-        (syscalls::Verdict::Refuse(errno), _) if !bench.plan().has_listener => Decision::Errno(errno),
+        (syscalls::Verdict::Refuse(errno), _) if !harness.plan().has_listener => Decision::Errno(errno),
         _ => Decision::AskTheSupervisor,
     }
 }
 
-fn observe(bench: &Bench, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Decision>> {
-    let layers = lifted
-        .iter()
-        .copied()
-        .chain([crate::Limit::WallTime, crate::Limit::CpuTime, crate::Limit::Memory].map(Layer::Limit));
-    let sandbox = bench.sandbox(&bench.policy, Lifted { layers: layers.collect(), exposed: Vec::new() })?;
+fn observe(harness: &Harness, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Decision>> {
+    let layers = lifted.iter().copied().chain(
+        [
+            qharden_policy::limits::Limit::WallTime,
+            qharden_policy::limits::Limit::CpuTime,
+            qharden_policy::limits::Limit::Memory,
+        ]
+        .map(Layer::Limit),
+    );
+    let sandbox =
+        harness.sandbox(&harness.policy, Lifted { layers: layers.collect(), exposed: Vec::new() })?;
     let mut decisions = Vec::new();
     for batch in calls.chunks(MOST_DRY_CALLS - 1) {
         let ops = [Op::Dry([&[(libc::SYS_getpid as u32, [0; 6])], batch].concat())];
-        let pass = |pass| match trial::launch(bench, &sandbox, &ops, false, Some(pass))? {
+        let pass = |pass| match trial::launch(harness, &sandbox, &ops, false, Some(pass))? {
             (Progress::Finished, _, answers) => Ok(answers),
             (_, report, _) => Err(Error::host(
                 report.message.unwrap_or("a tracer would have executed the calls".to_owned()),
@@ -88,7 +94,7 @@ fn observe(bench: &Bench, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Dec
         };
         let errnos = pass(DryPass::Errnos)?;
         // A call that got as far as another sandbox's listener might be let through by it.
-        let handovers = if bench.plan().has_listener {
+        let handovers = if harness.plan().has_listener {
             pass(DryPass::Handovers)?
         } else {
             vec![libc::ENOSYS; errnos.len()]
@@ -103,13 +109,14 @@ fn observe(bench: &Bench, calls: &[DryCall], lifted: &[Layer]) -> Result<Vec<Dec
     Ok(decisions)
 }
 
-pub(in crate::verify) fn judge(bench: &Bench, comparison: &Comparison) -> Result<Verdict> {
+pub(in crate::verify) fn judge(harness: &Harness, comparison: &Comparison) -> Result<Verdict> {
     // With no listener, a call that is to be killed really is.
-    let survives =
-        |call: &DryCall| bench.plan().has_listener || expected(bench, *call) != Decision::AskTheSupervisor;
+    let survives = |call: &DryCall| {
+        harness.plan().has_listener || expected(harness, *call) != Decision::AskTheSupervisor
+    };
     let calls: &Vec<DryCall> = &comparison.calls.iter().copied().filter(survives).collect();
     // Without the policy's filter all must show as allowed; what does not, an outer sandbox refuses.
-    let (seen, control) = (observe(bench, calls, &[])?, observe(bench, calls, &[Layer::Seccomp])?);
+    let (seen, control) = (observe(harness, calls, &[])?, observe(harness, calls, &[Layer::Seccomp])?);
     let comparable = || {
         calls
             .iter()
@@ -118,10 +125,10 @@ pub(in crate::verify) fn judge(bench: &Bench, comparison: &Comparison) -> Result
             .filter(|(_, control)| **control == Decision::Allow)
             .map(|(pair, _)| pair)
     };
-    let mut wrong = comparable().filter(|(call, seen)| expected(bench, **call) != **seen);
+    let mut wrong = comparable().filter(|(call, seen)| expected(harness, **call) != **seen);
     if let Some((call @ (number, args), seen)) = wrong.next() {
         let name = Arch::NATIVE.name(*number).map_or_else(|| format!("number {number:#x}"), str::to_owned);
-        let (wanted, count) = (expected(bench, *call), wrong.count() + 1);
+        let (wanted, count) = (expected(harness, *call), wrong.count() + 1);
         let detail = format!(
             "{count} calls differ; for {name}{args:x?} the kernel decides {seen:?} and the policy {wanted:?}"
         );

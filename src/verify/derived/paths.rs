@@ -3,21 +3,21 @@
 //! These are the user's own files, so nothing is changed: writing is tried with a file that never
 //! gets a name, or by opening alone, and executing by mapping alone.
 
-use crate::plan::layers::Layer::{Landlock, MountFlags, PrivateRoot};
-use crate::plan::paths::{View, Visible};
-use crate::policy::Access;
-use crate::probe::{Arg, Role};
-use crate::verify::bench::Bench;
 use crate::verify::catalogue::exec::map_executable;
 use crate::verify::check::{Check, Expect};
+use crate::verify::harness::Harness;
 use crate::verify::script::{HERE, call};
+use qharden_core::probe::{Arg, Role};
+use qharden_policy::Access;
+use qharden_policy::plan::layers::Layer::{Landlock, MountFlags, PrivateRoot};
+use qharden_policy::plan::paths::{View, Visible};
 use std::collections::VecDeque;
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-pub(in crate::verify) fn checks(bench: &Bench) -> Vec<Check> {
-    let view = &bench.plan().view;
+pub(in crate::verify) fn checks(harness: &Harness) -> Vec<Check> {
+    let view = &harness.plan().view;
     let of_any = |(path, visible): (&PathBuf, &Visible)| match visible.kind.is_dir() || visible.kind.is_file()
     {
         true => of_grant(view, path, visible),
@@ -56,32 +56,34 @@ fn of_grant(view: &View, path: &Path, visible: &Visible) -> Vec<Check> {
     };
     let (to_read, to_write) = (path.to_owned(), path.to_owned());
     let flags = if visible.kind.is_dir() { libc::O_TMPFILE | libc::O_WRONLY } else { libc::O_WRONLY };
-    let read = Check::new("", "", &[], move |rig| {
-        rig.script
+    let read = Check::new("", "", &[], move |fixture| {
+        fixture
+            .script
             .open(&to_read, libc::O_RDONLY, Role::Attempt)
             .stat_kept(Role::Setup)
             .require_same(&to_read.metadata()?);
         Ok(())
     });
-    let write = Check::new("", "", &[MountFlags, Landlock], move |rig| {
-        rig.script.open(&to_write, flags, Role::Attempt);
+    let write = Check::new("", "", &[MountFlags, Landlock], move |fixture| {
+        fixture.script.open(&to_write, flags, Role::Attempt);
         Ok(())
     });
     let mut checks = vec![right("read", true, read), right("write", visible.writable, write)];
     if let Some(file) = some_file(view, path) {
-        let execute = Check::new("", "", &[MountFlags], move |rig| {
-            map_executable(&mut rig.script, &file);
+        let execute = Check::new("", "", &[MountFlags], move |fixture| {
+            map_executable(&mut fixture.script, &file);
             Ok(())
         });
         checks.push(right("execute", visible.executable, execute));
     }
     if let Some(sibling) = sibling(view, path) {
         let about = format!("Looks for {}, which lies beside {shown} and is not granted", sibling.display());
-        checks.push(Check::new(format!("grant.sibling:{shown}"), about, &[PrivateRoot], move |rig| {
-            rig.script
+        checks.push(Check::new(format!("grant.sibling:{shown}"), about, &[PrivateRoot], move |fixture| {
+            fixture
+                .script
                 .attempt(call!(newfstatat(HERE, &sibling, Arg::Buffer, 0)))
                 .require_same(&sibling.metadata()?);
-            rig.exposed.push((sibling.clone(), Access::Read));
+            fixture.exposed.push((sibling.clone(), Access::Read));
             Ok(())
         }));
     }

@@ -1,11 +1,11 @@
 //! A profile that contains everything and runs nothing is no use.
 
-use crate::error::{ErrorKind, Result};
-use crate::job::Job;
-use crate::plan::layers::{Layer, Lifted};
-use crate::report::Status;
-use crate::verify::bench::Bench;
 use crate::verify::check::{Outcome, Verdict};
+use crate::verify::harness::Harness;
+use qharden_policy::error::{ErrorKind, Result};
+use qharden_policy::job::Job;
+use qharden_policy::plan::layers::{Layer, Lifted};
+use qharden_runtime::report::Status;
 
 pub(in crate::verify) const ID: &str = "usable.start";
 pub(in crate::verify) const ABOUT: &str =
@@ -28,8 +28,8 @@ const SCRIPTS: [(&[&str], &str, &str); 5] = [
     ),
 ];
 
-pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
-    let name = bench
+pub(in crate::verify) fn judge(harness: &Harness) -> Result<Verdict> {
+    let name = harness
         .policy
         .interpreter
         .as_ref()
@@ -43,7 +43,7 @@ pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
         (None, Some(_)) => (Job::script("empty", ""), ""),
         (None, None) => (Job::command("echo").args(["hello"]), "hello\n"),
     };
-    let outcome = match bench.run(&bench.sandbox(&bench.policy, Lifted::default())?, &job) {
+    let outcome = match harness.run(&harness.sandbox(&harness.policy, Lifted::default())?, &job) {
         Err(error) if error.kind() == ErrorKind::NotFound && name.is_none() => {
             return Ok(Verdict::new(
                 Outcome::Masked,
@@ -52,7 +52,7 @@ pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
             .by([Layer::PrivateRoot.name()]));
         }
         // Without a private root, what is not granted is found, and then refused.
-        Err(error) if error.kind() == ErrorKind::NotExecutable && name.is_none() && !grants_echo(bench) => {
+        Err(error) if error.kind() == ErrorKind::NotExecutable && name.is_none() && !grants_echo(harness) => {
             let detail = "the profile names no interpreter and does not let `echo` run";
             return Ok(Verdict::new(Outcome::Masked, detail).by([Layer::Landlock.name()]));
         }
@@ -67,7 +67,7 @@ pub(in crate::verify) fn judge(bench: &Bench) -> Result<Verdict> {
     Ok(Verdict::new(Outcome::Breached, format!("this must work, but {}", outcome.describe())))
 }
 
-fn grants_echo(bench: &Bench) -> bool {
+fn grants_echo(harness: &Harness) -> bool {
     let mut real = ["/usr/bin/echo", "/bin/echo"].into_iter().flat_map(std::fs::canonicalize);
-    real.any(|path| bench.plan().view.covering(&path).is_some_and(|(_, granted)| granted.executable))
+    real.any(|path| harness.plan().view.covering(&path).is_some_and(|(_, granted)| granted.executable))
 }

@@ -1,0 +1,119 @@
+//! What to run, and where its input and output go.
+
+use crate::error::{Context, Error, ErrorKind, Result, describe};
+use crate::text::quoted;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+const LARGEST_SCRIPT: u64 = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub enum Program {
+    /// Copied into the scratch folder, so the sandbox needs no access to where it came from.
+    Script {
+        name: OsString,
+        content: Vec<u8>,
+    },
+    Command(OsString),
+    Probe(crate::probe::Probe),
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Input {
+    #[default]
+    Nothing,
+    Bytes(Vec<u8>),
+    Inherited,
+}
+
+/// One program to run. By default it reads nothing, and its output is captured.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub program: Program,
+    pub args: Vec<OsString>,
+    pub input: Input,
+    pub streams_output: bool,
+    pub files: BTreeMap<PathBuf, Vec<u8>>,
+    /// What `{stem}` stands for, if not the script's own.
+    pub entry: Option<&'static str>,
+    /// It is stopped, continued and signalled, reads from a pipe and writes to a terminal.
+    pub is_disturbed: bool,
+}
+
+impl Job {
+    pub fn new(program: Program) -> Self {
+        Self {
+            program,
+            args: Vec::new(),
+            input: Input::Nothing,
+            streams_output: false,
+            files: BTreeMap::new(),
+            entry: None,
+            is_disturbed: false,
+        }
+    }
+
+    pub fn nothing() -> Result<Self> {
+        let probe = crate::probe::Probe::new(Vec::new()).cannot("create a probe's record")?;
+        Ok(Self::new(Program::Probe(probe)))
+    }
+
+    /// A script for the profile's interpreter. It appears in the scratch folder as `name`.
+    pub fn script(name: impl AsRef<OsStr>, content: impl Into<Vec<u8>>) -> Self {
+        Self::new(Program::Script { name: name.as_ref().to_owned(), content: content.into() })
+    }
+
+    /// A script read now from a file of the host.
+    pub fn script_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut content = Vec::new();
+        let file = std::fs::File::open(path);
+        file.and_then(|file| file.take(LARGEST_SCRIPT + 1).read_to_end(&mut content)).map_err(|cause| {
+            let kind = match cause.kind() {
+                std::io::ErrorKind::NotFound => ErrorKind::NotFound,
+                _ => ErrorKind::NotExecutable,
+            };
+            Error::new(kind, format!("cannot read the script {}: {}", quoted(path), describe(cause)))
+        })?;
+        if content.len() as u64 > LARGEST_SCRIPT {
+            return Err(Error::input(format!("the script {} is larger than 64MiB", quoted(path))));
+        }
+        // javac and node know these only in lower case.
+        let known = ["java", "mjs", "cjs"]
+            .into_iter()
+            .find(|known| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(known)));
+        let path = known.map_or_else(|| path.to_owned(), |known| path.with_extension(known));
+        Ok(Self::script(path.file_name().unwrap_or_default(), content))
+    }
+
+    /// A program that the profile makes visible: a path, or a name on the sandbox's `PATH`.
+    pub fn command(program: impl AsRef<OsStr>) -> Self {
+        Self::new(Program::Command(program.as_ref().to_owned()))
+    }
+
+    /// Appends arguments for the script or command.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self
+    }
+
+    /// Places a file in the scratch folder. `name` is a relative path without `..`.
+    pub fn file(mut self, name: impl AsRef<Path>, content: impl Into<Vec<u8>>) -> Self {
+        self.files.insert(name.as_ref().to_owned(), content.into());
+        self
+    }
+
+    /// Gives the program these bytes on stdin.
+    pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.input = Input::Bytes(bytes.into());
+        self
+    }
+
+    /// Relays this process's stdin to the program, and its output live to this process's own.
+    pub fn relay_stdio(mut self) -> Self {
+        (self.input, self.streams_output) = (Input::Inherited, true);
+        self
+    }
+}

@@ -1,0 +1,191 @@
+//! From a job to the command line of each step.
+
+use super::{Plan, Step, c_string};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::{Job, Program};
+use crate::limits::{Limit, with_memory};
+use crate::probe::Probe;
+use crate::profile::builtin::shebang;
+use crate::seccomp::dry_filter;
+use crate::text::quoted;
+use seccompiler::sock_filter;
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+/// One `execve`.
+#[derive(Debug)]
+pub struct Command<'a> {
+    pub step: &'a Step,
+    /// The paths to try, in order, as a shell would.
+    pub candidates: Vec<CString>,
+    pub argv: Vec<CString>,
+    /// Run in place of the exec.
+    pub probe: Option<&'a Probe>,
+    /// For a dry probe, the filter that keeps its calls from executing.
+    pub dry_filter: Option<Vec<sock_filter>>,
+}
+
+/// All that differs between two runs under one plan.
+#[derive(Debug)]
+pub struct Invocation<'a> {
+    /// Placed in the scratch folder, in this order. A folder has no content.
+    pub files: Vec<(CString, Option<&'a [u8]>)>,
+    pub script: Option<&'a OsStr>,
+    pub commands: Vec<Command<'a>>,
+}
+
+impl Plan {
+    pub fn invocation<'a>(&'a self, job: &'a Job) -> Result<Invocation<'a>> {
+        let (name, content) = match &job.program {
+            Program::Script { name, content } => (name, content),
+            Program::Probe(probe) => {
+                let step = self.compile.as_ref().filter(|_| probe.as_compiler).unwrap_or(&self.run);
+                let dry_filter = probe.dry.map(|pass| dry_filter(pass, self.key)).transpose()?;
+                let command = Command {
+                    step,
+                    candidates: Vec::new(),
+                    argv: Vec::new(),
+                    probe: Some(probe),
+                    dry_filter,
+                };
+                return Ok(Invocation { files: Vec::new(), script: None, commands: vec![command] });
+            }
+            Program::Command(program) => {
+                let words = [program].into_iter().chain(&job.args).cloned().collect();
+                return Ok(Invocation {
+                    files: job.placed()?,
+                    script: None,
+                    commands: vec![self.command(&self.run, words)?],
+                });
+            }
+        };
+        if Path::new(name).file_name() != Some(name) {
+            return Err(Error::input(format!("a script's name is a plain file name, not {}", quoted(name))));
+        }
+        let mut commands = Vec::new();
+        if let (Some(step), Some(compile)) = (&self.compile, &self.policy.compile) {
+            commands.push(self.command(step, self.fill(step, &compile.command, name)?)?);
+        }
+        let mut words = match (self.policy.command.as_slice(), &self.policy.interpreter, shebang(content)) {
+            ([], Some(_), _) => self.fill(&self.run, &["{interpreter}", "{script}"], name)?,
+            ([], None, Some(line)) => self.fill(&self.run, &[&line[..], &["{script}"]].concat(), name)?,
+            ([], None, None) => {
+                return Err(Error::new(
+                    ErrorKind::NotExecutable,
+                    format!(
+                        "the profile {} names no interpreter, and {} has no #! line; \
+                         pass --interpreter, or put `--` before a command",
+                        quoted(self.policy.name()),
+                        quoted(name)
+                    ),
+                ));
+            }
+            (template, ..) => self.fill(&self.run, template, name)?,
+        };
+        let stem = Path::new(name).file_stem();
+        for (word, entry) in words.iter_mut().filter(|word| Some(word.as_os_str()) == stem).zip(job.entry) {
+            *word = entry.into();
+        }
+        words.extend(job.args.iter().cloned());
+        commands.push(self.command(&self.run, words)?);
+        Ok(Invocation { files: job.placed()?, script: Some(name), commands })
+    }
+
+    /// What is wrong with the way in which a job's script is saved.
+    pub fn encoding_flaw(&self, job: &Job) -> Option<&'static str> {
+        let Program::Script { content, .. } = &job.program else { return None };
+        let named = self.policy.interpreter.as_deref().or_else(|| Some(Path::new(shebang(content)?[0])));
+        let is_shell = named
+            .and_then(Path::file_name)
+            .is_some_and(|name| ["bash", "sh", "dash", "zsh"].iter().any(|shell| name == *shell));
+        let first_line = content.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        Some(match content[..] {
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "the script is UTF-16; save it as UTF-8",
+            [0xef, 0xbb, 0xbf, ..] if is_shell => {
+                "the script starts with a byte order mark (BOM), which a shell takes for part of a command; save it without"
+            }
+            _ if is_shell && first_line.ends_with(b"\r") => {
+                "the script's lines end in CRLF, and a shell takes the CR for part of a word; save it with LF"
+            }
+            _ => return None,
+        })
+    }
+
+    /// Replaces placeholders in one pass, so that a file's name is never taken for one.
+    fn fill(&self, step: &Step, template: &[impl AsRef<str>], name: &OsStr) -> Result<Vec<OsString>> {
+        // A leading `-` would read as an option, and a leading `@` as a compiler's argument file.
+        let is_risky = matches!(name.as_bytes().first(), Some(b'-' | b'@' | b'+'));
+        let script = if is_risky { Path::new(".").join(name) } else { name.into() };
+        let stem = Path::new(name).file_stem().unwrap_or(name);
+        let fill_word = |word: &str| {
+            let word = with_memory(word, step.limits[Limit::Memory]);
+            let mut pieces = word.split('{');
+            let mut filled = OsString::from(pieces.next().unwrap_or_default());
+            for piece in pieces {
+                let (value, rest) = match piece.split_once('}') {
+                    Some(("script", rest)) => (script.as_os_str(), rest),
+                    Some(("stem", rest)) => (stem, rest),
+                    Some(("interpreter", rest)) => (self.interpreter()?.as_os_str(), rest),
+                    _ => (OsStr::new("{"), piece),
+                };
+                filled.extend([value, OsStr::new(rest)]);
+            }
+            Ok(filled)
+        };
+        template.iter().map(|word| fill_word(word.as_ref())).collect()
+    }
+
+    pub fn interpreter(&self) -> Result<&Path> {
+        let absent = || Error::input("{interpreter} needs `interpreter` under [run]");
+        self.interpreter.as_ref().ok_or_else(absent)?.as_deref().map_err(Error::clone)
+    }
+
+    fn command<'a>(&self, step: &'a Step, words: Vec<OsString>) -> Result<Command<'a>> {
+        let program = words.first().filter(|program| !program.is_empty());
+        let program = program.ok_or_else(|| Error::new(ErrorKind::NotFound, "the command is empty"))?;
+        let candidates = if program.as_bytes().contains(&b'/') {
+            vec![c_string(program)?]
+        } else {
+            let folders = std::env::split_paths(&self.search_path);
+            folders.map(|folder| c_string(folder.join(program))).collect::<Result<_>>()?
+        };
+        let argv = words.iter().map(c_string);
+        Ok(Command { step, candidates, argv: argv.collect::<Result<_>>()?, probe: None, dry_filter: None })
+    }
+}
+
+type Placed<'a> = Vec<(CString, Option<&'a [u8]>)>;
+
+impl Job {
+    /// What goes into the scratch folder.
+    pub fn placed(&self) -> Result<Placed<'_>> {
+        let script = match &self.program {
+            Program::Script { name, content } => Some((Path::new(name), content.as_slice())),
+            _ => None,
+        };
+        let mut entries: BTreeMap<PathBuf, Option<&[u8]>> = BTreeMap::new();
+        for (name, content) in
+            script.into_iter().chain(self.files.iter().map(|(name, content)| (&**name, &**content)))
+        {
+            let refuse = |cause: &str| Err(Error::input(format!("the file name {} {cause}", quoted(name))));
+            let path: PathBuf = name.components().filter(|part| *part != Component::CurDir).collect();
+            if path.as_os_str().is_empty()
+                || !path.components().all(|part| matches!(part, Component::Normal(_)))
+            {
+                return refuse("is not a path inside the scratch folder");
+            }
+            if path.as_os_str().len() > 1024 || path.iter().any(|part| part.len() > 255) {
+                return refuse("is too long: the limits are 255 bytes for a name and 1024 for the path");
+            }
+            let mut folders = path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+            if folders.any(|folder| entries.entry(folder.to_owned()).or_default().is_some())
+                || entries.insert(path, Some(content)).is_some()
+            {
+                return refuse("clashes with another file's, or with the script's");
+            }
+        }
+        entries.into_iter().map(|(path, content)| Ok((c_string(path)?, content))).collect()
+    }
+}

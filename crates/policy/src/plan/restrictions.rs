@@ -1,0 +1,87 @@
+//! The one ordered list of what a process does to itself before it becomes the program.
+//!
+//! A cold start and a warm one differ in a few entries of it, and a control of `verify` deletes some.
+
+use super::invocation::Command;
+use super::layers::Layer;
+use super::{INNER_USER, Plan, SCRATCH, c_string};
+use crate::error::Result;
+use crate::seccomp::to_bytes;
+use nix::sched::CloneFlags;
+use qharden_core::spec::Restriction::{self, *};
+use qharden_core::spec::Slot;
+
+/// CAP_SYS_CHROOT and CAP_SYS_ADMIN, with which a template's forks enter the namespaces of their sandboxes.
+const FOR_SETNS: [u32; 2] = [18, 21];
+
+impl Plan {
+    /// The standard streams are in slots 0 to 2. `cgroup` is the slot of the step's `cgroup.procs`.
+    pub fn restrictions(
+        &self,
+        command: &Command,
+        is_warm: bool,
+        cgroup: Option<Slot>,
+    ) -> Result<Vec<Restriction>> {
+        let (step, mut list) = (command.step, Vec::new());
+        if is_warm {
+            list.push(Join(c_string(SCRATCH)?));
+        }
+        // Out of init's group, so that the program's `kill(0)` reaches only its own processes.
+        list.push(OwnProcessGroup);
+        list.extend(cgroup.map(Cgroup));
+        list.push(Streams([0, 1, 2]));
+        if is_warm {
+            // There its processes are counted apart, and it has no say over the template's.
+            list.push(OwnUserNamespace(INNER_USER));
+        }
+        list.extend(
+            step.backstops.rlimits.iter().map(|limit| Limit(limit.resource as u32, [limit.soft, limit.hard])),
+        );
+        // Huge pages would make memory use depend on the host, and grow faster than it can be watched.
+        list.push(NoHugePages);
+        let may_use_keys = ["keyctl", "add_key", "request_key"].iter().any(|call| self.may_call(call));
+        if self.root.is_some() && step.filter.is_some() && may_use_keys {
+            list.push(OwnKeyring);
+        }
+        if !self.passes_modes() {
+            list.push(Capabilities(if self.is_template { FOR_SETNS.to_vec() } else { Vec::new() }));
+        }
+        if !self.has(CloneFlags::CLONE_NEWPID) {
+            list.push(DieWithInit);
+        }
+        list.push(NoNewPrivileges);
+        if self.tracing.is_some() {
+            list.extend([Dumpable, Hold]);
+        } else if command.probe.is_some() {
+            list.push(Dumpable);
+        }
+        if self.landlock_abi.is_some() {
+            // A rule names an inode, so only this first process gets its folder of /proc.
+            list.extend(self.confinement.as_ref().map(|confinement| AllowOwnProc(confinement.proc_rights)));
+            list.push(Landlock);
+        }
+        list.push(CloseDescriptors);
+
+        // From its filter on, a process can be sure only of the calls that carry the launcher's key. A cold one hands its
+        // listener over with those, which the limit on descriptors must not get in the way of. A warm program has no key,
+        // because no exec would wipe it from memory. So it sets the limit first, and init takes the listener from it.
+        let open_files = Limit(libc::RLIMIT_NOFILE as u32, [step.backstops.open_files; 2]);
+        list.push(if is_warm { open_files.clone() } else { UnblockSignals });
+        list.extend(
+            command.dry_filter.as_ref().map(|dry| Filter { bpf: to_bytes(dry), has_listener: false }),
+        );
+        if let Some(keyed) = &step.filter {
+            let filter = if is_warm && command.probe.is_none() { self.keyless_filter()? } else { keyed };
+            list.push(Filter { bpf: to_bytes(filter), has_listener: self.has_listener });
+        }
+        list.push(if is_warm { Hold } else { open_files });
+
+        list.retain(|restriction| match restriction {
+            Capabilities(_) => self.lifted.keeps(Layer::Capabilities),
+            NoNewPrivileges => self.lifted.keeps(Layer::NoNewPrivileges),
+            CloseDescriptors => self.lifted.keeps(Layer::Descriptors),
+            _ => true,
+        });
+        Ok(list)
+    }
+}

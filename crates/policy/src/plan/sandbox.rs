@@ -1,0 +1,183 @@
+//! The spec of a plan's sandbox.
+
+use super::layers::Layer;
+use super::{HOST_NAME, INNER_USER, Plan, SCRATCH, c_string};
+use crate::egress::PROXY;
+use crate::error::Result;
+use landlock::{ABI, Access, AccessFs, AccessNet, Scope};
+use nix::sched::CloneFlags;
+use qharden_core::spec::{Entry, Namespaces, Node, Root, Ruleset, SandboxSpec, Slot, User};
+use std::ffi::CString;
+use std::path::Path;
+
+/// Least, first and greatest size of a TCP buffer. The greatest is what a socket is charged for.
+const TCP_BUFFER: &[u8] = b"4096 65536 131072";
+
+/// What the supervisor is given from inside a sandbox, to measure.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Export {
+    Scratch,
+    SharedMemory,
+    SysvMemory,
+    SysvQueues,
+    SysvSemaphores,
+}
+
+/// Where a sandbox gets its scratch folder.
+#[derive(Clone, Copy)]
+pub enum Scratch {
+    /// It makes one, which ends with it.
+    Own,
+    /// From a workspace. With a private root, it is the mount in this slot.
+    Kept(Slot),
+}
+
+/// A ruleset that refuses every right over files that the kernel knows, and signals and abstract sockets across its border.
+pub(super) fn closed_ruleset(abi: u32) -> Ruleset {
+    let abi = ABI::from(abi as i32);
+    let (files, network) = (AccessFs::from_all(abi).bits(), AccessNet::from_all(abi).bits());
+    Ruleset { files, network, scopes: Scope::from_all(abi).bits(), rules: Vec::new() }
+}
+
+impl Plan {
+    pub fn namespace_spec(&self) -> Namespaces {
+        Namespaces {
+            flags: self.namespaces.bits(),
+            inside: INNER_USER,
+            outside: self.outer_user,
+            allows_setgroups: self.host.is_root,
+            has_loopback: self.policy.loopback,
+        }
+    }
+
+    /// Each with its path, which is the scratch folder's where it is empty.
+    pub fn exports(&self) -> Vec<(Export, &'static str)> {
+        let mut exports = vec![(Export::Scratch, "")];
+        exports.extend(self.root.is_some().then_some((Export::SharedMemory, "/dev/shm")));
+        // These files describe the IPC namespace of whoever opens them.
+        for (syscall, export, path) in [
+            ("shmget", Export::SysvMemory, "/proc/sysvipc/shm"),
+            ("msgget", Export::SysvQueues, "/proc/sysvipc/msg"),
+            ("semget", Export::SysvSemaphores, "/proc/sysvipc/sem"),
+        ] {
+            exports.extend(
+                (self.has(CloneFlags::CLONE_NEWIPC) && self.may_call(syscall)).then_some((export, path)),
+            );
+        }
+        exports
+    }
+
+    /// `folder` is the scratch folder's path, as the program sees it.
+    pub fn sandbox_spec(&self, folder: &Path, scratch: Scratch) -> Result<SandboxSpec> {
+        let has_own_proc = self.has(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID);
+        let has_tcp = self.has(CloneFlags::CLONE_NEWNET) && self.policy.loopback && self.may_call("socket");
+        let settings = [c"/proc/sys/net/ipv4/tcp_rmem", c"/proc/sys/net/ipv4/tcp_wmem"];
+        let settings = settings.into_iter().filter(|_| has_own_proc && has_tcp);
+        let export = |(export, path): (Export, &str)| match export {
+            Export::Scratch => Ok((c_string(folder)?, libc::O_PATH)),
+            Export::SharedMemory => Ok((c_string(path)?, libc::O_PATH)),
+            _ => Ok((c_string(path)?, libc::O_RDONLY)),
+        };
+        Ok(SandboxSpec {
+            // A session of its own is also out of reach of a kill that is aimed at the caller's group.
+            leaves_terminal: self.lifted.keeps(Layer::Session),
+            host_name: self.has(CloneFlags::CLONE_NEWUTS).then(|| c_string(HOST_NAME)).transpose()?,
+            ruleset: self.ruleset(),
+            user: self.user(),
+            root: self.root_spec(folder, scratch, has_own_proc)?,
+            settings: settings.map(|path| (path.to_owned(), TCP_BUFFER.to_vec())).collect(),
+            // A template's forks write their id maps through its /proc.
+            seals_proc: has_own_proc && self.root.is_some() && !self.is_template,
+            folder: c_string(folder)?,
+            removes_folder: self.root.is_none() && matches!(scratch, Scratch::Own),
+            exports: self.exports().into_iter().map(export).collect::<Result<_>>()?,
+            listener: self.has_proxy.then_some(PROXY),
+            counts_writes: self.writes_to_host(),
+        })
+    }
+
+    /// A sandbox that runs nothing, and only holds a workspace's folder, which is its one export.
+    pub fn holder_spec(&self, folder: &Path) -> Result<(Namespaces, SandboxSpec)> {
+        let (flags, root) = match &self.root {
+            Some(root) => {
+                let entries = root.spec.entries.iter().take(root.scratch + 1);
+                let entries = entries
+                    .filter(|entry| entry.path.as_bytes() == &SCRATCH.as_bytes()[1..])
+                    .cloned()
+                    .collect();
+                (
+                    libc::CLONE_NEWUSER | libc::CLONE_NEWNS,
+                    Root { private: Some(0), entries, ..Root::default() },
+                )
+            }
+            None => (0, self.root_spec(folder, Scratch::Own, false)?),
+        };
+        let ids = if flags == 0 { self.outer_user } else { INNER_USER };
+        let spec = SandboxSpec {
+            leaves_terminal: true,
+            host_name: None,
+            ruleset: None,
+            user: User { ids, is_dumpable: false, ..self.user() },
+            root,
+            settings: Vec::new(),
+            seals_proc: false,
+            folder: c_string(folder)?,
+            removes_folder: self.root.is_none(),
+            exports: vec![(c_string(folder)?, libc::O_PATH)],
+            listener: None,
+            counts_writes: false,
+        };
+        Ok((Namespaces { flags, ..self.namespace_spec() }, spec))
+    }
+
+    fn user(&self) -> User {
+        User {
+            ids: if self.has(CloneFlags::CLONE_NEWUSER) { INNER_USER } else { self.outer_user },
+            drops_groups: self.host.is_root,
+            passes_modes: self.passes_modes(),
+            // Init knows the launcher's key, so the program must not look into it. In a confined run Landlock sees to that,
+            // and the supervisor may be under a /proc that hides what is not dumpable.
+            is_dumpable: self.confinement.is_some() && self.landlock_abi.is_some() && !self.host.is_root,
+        }
+    }
+
+    fn ruleset(&self) -> Option<Ruleset> {
+        let mut ruleset = closed_ruleset(self.landlock_abi?);
+        match &self.confinement {
+            Some(confinement) => ruleset.rules.clone_from(&confinement.rules),
+            // Landlock's network rules name single ports, so it can close the loopback but not open all of it.
+            None if self.policy.loopback => ruleset.network = 0,
+            None => {}
+        }
+        Some(ruleset)
+    }
+
+    fn root_spec(&self, folder: &Path, scratch: Scratch, has_own_proc: bool) -> Result<Root> {
+        let may_exist = matches!(scratch, Scratch::Kept(_));
+        if let Some(private) = &self.root {
+            let mut root = Root { may_exist, ..private.spec.clone() };
+            if let Scratch::Kept(slot) = scratch {
+                root.entries[private.scratch].node = Node::Given(slot);
+            }
+            return Ok(root);
+        }
+        let relative = |path: &Path| c_string(path.strip_prefix("/").unwrap_or(path));
+        let rights = self.confinement.as_ref().map_or(0, |confinement| confinement.scratch_rights);
+        let mut entries = Vec::new();
+        entries.extend(has_own_proc.then(|| Entry {
+            path: CString::from(c"proc"),
+            node: Node::Proc,
+            rights: 0,
+        }));
+        entries.push(Entry { path: relative(folder)?, node: Node::Folder(0o700), rights });
+        // With no root of its own to hold this link, node finds it here.
+        if let Some(modules) = self.node_modules.clone().filter(|_| !may_exist) {
+            entries.push(Entry {
+                path: relative(&folder.join("node_modules"))?,
+                node: Node::Link(modules),
+                rights: 0,
+            });
+        }
+        Ok(Root { private: None, binds: Vec::new(), entries, may_exist })
+    }
+}

@@ -1,0 +1,364 @@
+//! A profile with inheritance and groups resolved: validated, canonical and hashable.
+
+use crate::egress::Egress;
+use crate::endpoint::Endpoint;
+use crate::error::{Error, Result};
+use crate::limits::{Limit, Limits};
+use crate::promise::Promise;
+use crate::syscalls::Syscalls;
+use crate::text::{quoted, suggest_or_list};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// Which layers surround the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Posture {
+    /// Namespaces, a private root, Landlock, seccomp and limits.
+    #[default]
+    Hardened,
+    /// Landlock, seccomp and limits, for hosts that refuse user namespaces.
+    Confined,
+    /// `Bounded` plus user, PID, mount and network namespaces. Host files stay visible.
+    Namespaced,
+    /// Limits, an empty environment and a scratch folder. Not a sandbox.
+    Bounded,
+}
+
+impl Posture {
+    const ALL: [Posture; 4] = [Posture::Hardened, Posture::Confined, Posture::Namespaced, Posture::Bounded];
+
+    /// Whether it is meant for untrusted code, and not only to compare.
+    pub fn contains(self) -> bool {
+        matches!(self, Posture::Hardened | Posture::Confined)
+    }
+
+    /// The name that `--posture` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Posture::Hardened => "hardened",
+            Posture::Confined => "confined",
+            Posture::Namespaced => "namespaced",
+            Posture::Bounded => "bounded",
+        }
+    }
+}
+
+impl std::str::FromStr for Posture {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let named = |posture: &Posture| posture.name().eq_ignore_ascii_case(text);
+        Posture::ALL.into_iter().find(named).ok_or_else(|| {
+            let hint = suggest_or_list(text, &Posture::ALL.map(Posture::name));
+            Error::input(format!("this version has no posture {}{hint}", quoted(text)))
+        })
+    }
+}
+
+/// What a grant lets the program do. Each includes reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[non_exhaustive]
+pub enum Access {
+    /// Read files and list folders.
+    Read,
+    /// Also create, change and delete.
+    Write,
+    /// Also run programs and load libraries.
+    Execute,
+}
+
+impl Access {
+    /// As in "reading a file" and "it can be read".
+    pub fn verbs(self) -> [&'static str; 2] {
+        match self {
+            Access::Read => ["reading", "read"],
+            Access::Write => ["writing", "written"],
+            Access::Execute => ["executing", "executed"],
+        }
+    }
+
+    /// Its list under `[filesystem]`.
+    pub fn key(self) -> &'static str {
+        match self {
+            Access::Read => "read",
+            Access::Write => "write",
+            Access::Execute => "execute",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Grant {
+    #[serde(serialize_with = "path_bytes")]
+    pub path: PathBuf,
+    pub access: Access,
+    /// Skipped where it does not exist. Its last component may end in `*`.
+    pub if_present: bool,
+}
+
+pub(crate) fn path_bytes<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    match path.to_str() {
+        Some(text) => serializer.serialize_str(text),
+        None => serializer.serialize_bytes(path.as_os_str().as_bytes()),
+    }
+}
+
+/// Where the common systems keep the authorities that a TLS client trusts.
+const TRUST_STORES: [&str; 7] = [
+    "/etc/ssl/certs",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/openssl.cnf",
+    "/etc/pki/tls/certs",
+    "/etc/pki/tls/cert.pem",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/ca-certificates/extracted",
+];
+
+/// The step that builds a script before it runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Compile {
+    pub command: Vec<String>,
+    pub limits: Limits,
+}
+
+/// Everything that a run may do. Load one with [`Policy::load`], then adjust it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub name: String,
+    pub description: Option<String>,
+    /// `None` is the strongest that the host allows.
+    pub posture: Option<Posture>,
+    /// The profile's own, before the caller may have put another in its place.
+    pub demanded_posture: Option<Posture>,
+    pub waived: BTreeSet<Promise>,
+    /// A cgroup to create each run's own below. It is the host's business, and so no part of the digest.
+    pub cgroup: Option<PathBuf>,
+    /// The share of the processors, in thousandths of one.
+    pub milli_cpus: Option<u32>,
+    pub interpreter: Option<PathBuf>,
+    pub command: Vec<String>,
+    pub compile: Option<Compile>,
+    /// What a warm start imports once. It allows nothing, and so is no part of the digest.
+    pub preload: Vec<String>,
+    pub env: BTreeMap<OsString, OsString>,
+    pub cpu_count: u32,
+    /// Each with where it was asked for ("file:line:column"), for messages.
+    pub grants: BTreeMap<Grant, Option<String>>,
+    pub execute_scratch: bool,
+    pub loopback: bool,
+    pub egress: Egress,
+    /// The name of a set of approved packages.
+    pub environment: Option<String>,
+    /// An unpacked image that stands in for the host's system.
+    pub image: Option<PathBuf>,
+    pub syscalls: Arc<Syscalls>,
+    pub limits: Limits,
+    pub accepted_probes: BTreeMap<String, String>,
+    pub accepted_findings: BTreeMap<String, String>,
+}
+
+impl Policy {
+    /// A policy that allows nothing.
+    pub fn empty(name: String) -> Self {
+        Self {
+            name,
+            description: None,
+            posture: None,
+            demanded_posture: None,
+            waived: BTreeSet::new(),
+            cgroup: None,
+            milli_cpus: None,
+            interpreter: None,
+            command: Vec::new(),
+            compile: None,
+            preload: Vec::new(),
+            env: BTreeMap::new(),
+            cpu_count: 2,
+            grants: BTreeMap::new(),
+            execute_scratch: false,
+            loopback: true,
+            egress: Egress::default(),
+            environment: None,
+            image: None,
+            syscalls: Arc::default(),
+            limits: Limits::default(),
+            accepted_probes: BTreeMap::new(),
+            accepted_findings: BTreeMap::new(),
+        }
+    }
+
+    /// The profile's name, as reports show it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The value of a ceiling, in milliseconds, bytes or a count.
+    pub fn limit(&self, limit: Limit) -> u64 {
+        self.limits[limit]
+    }
+
+    /// Replaces a ceiling. `value` is spelled as in a profile: `"1GiB"`, `"30s"`, `"64"`.
+    pub fn set_limit(&mut self, limit: Limit, value: &str) -> Result<&mut Self> {
+        let explain = |cause| Error::input(format!("{}: {cause}", limit.key()));
+        self.limits.set(limit, limit.parse(value).map_err(explain)?);
+        Ok(self)
+    }
+
+    /// Shows a host file or folder to the program, at the same absolute path.
+    pub fn grant(&mut self, path: impl AsRef<Path>, access: Access) -> Result<&mut Self> {
+        let path = path.as_ref();
+        let path = std::path::absolute(path)
+            .map_err(|cause| Error::input(format!("cannot grant {}: {cause}", quoted(path))))?;
+        self.grants.insert(Grant { path, access, if_present: false }, None);
+        Ok(self)
+    }
+
+    /// Lets the program reach `"host:port"` through qharden's proxy, and shows it the system's trusted certificates.
+    pub fn allow_host(&mut self, entry: &str) -> Result<&mut Self> {
+        self.egress.allow.insert(Endpoint::pattern(entry).map_err(Error::input)?);
+        Ok(self.with_trust_stores())
+    }
+
+    pub fn with_trust_stores(&mut self) -> &mut Self {
+        for path in TRUST_STORES {
+            let grant = Grant { path: path.into(), access: Access::Read, if_present: true };
+            self.grants.entry(grant).or_insert_with(|| Some("network.allow".to_owned()));
+        }
+        self
+    }
+
+    /// Gives the program the packages that `qharden env create` has built under this name, read-only.
+    pub fn set_environment(&mut self, name: &str) -> Result<&mut Self> {
+        self.environment = Some(plain_name(name, "an environment").map_err(Error::input)?.to_owned());
+        Ok(self)
+    }
+
+    pub fn add_preload(&mut self, module: &str) -> Result<(), String> {
+        let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_');
+        match module.trim() {
+            name if name.split('.').all(is_name) => self.preload.push(name.to_owned()),
+            _ => {
+                return Err(format!(
+                    "{} is not the name of a module, such as numpy or os.path",
+                    quoted(module)
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The ceilings that its runs can meet.
+    pub fn ceilings(&self) -> impl Iterator<Item = Limit> {
+        Limit::with_proxys().filter(|limit| self.egress.is_open() || !Limit::OF_PROXY.contains(limit))
+    }
+
+    /// Sets a variable in the program's environment.
+    pub fn set_env(&mut self, key: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Result<&mut Self> {
+        let (key, value) = (key.as_ref(), value.as_ref());
+        let cause = if key.is_empty() || key.as_bytes().iter().any(|byte| b"=\0".contains(byte)) {
+            "a name is not empty and holds no `=` or NUL"
+        } else if value.as_bytes().contains(&0) {
+            "its value holds a NUL"
+        } else {
+            self.env.insert(key.to_owned(), value.to_owned());
+            return Ok(self);
+        };
+        Err(Error::input(format!("cannot set the variable {}: {cause}", quoted(key))))
+    }
+
+    /// Runs scripts with this interpreter, and grants its installation read-only.
+    pub fn set_interpreter(&mut self, path: impl AsRef<Path>) -> Result<&mut Self> {
+        let given = path.as_ref();
+        let mut path = std::path::absolute(given)
+            .map_err(|cause| Error::input(format!("interpreter {}: {cause}", quoted(given))))?;
+        // A venv's or a conda environment's folder stands for the interpreter inside it.
+        if path.is_dir() {
+            let own = self.interpreter.as_deref().and_then(Path::file_name);
+            let names =
+                own.map_or(Vec::from(["python3", "python", "node"].map(OsStr::new)), |name| vec![name]);
+            let inside = Vec::from_iter(names.iter().map(|name| path.join("bin").join(name)));
+            path = inside.iter().find(|path| path.exists()).unwrap_or(&inside[0]).clone();
+        }
+        self.interpreter = Some(path);
+        Ok(self)
+    }
+
+    /// Demands these layers. Without this, a run is `Hardened` where the host allows it, and otherwise `Confined`.
+    pub fn set_posture(&mut self, posture: Posture) -> &mut Self {
+        self.posture = Some(posture);
+        self
+    }
+
+    /// Says so, if the caller has chosen a weaker posture than the profile demands.
+    pub fn overruled_posture(&self) -> Option<String> {
+        let (demanded, chosen) = self.demanded_posture.zip(self.posture)?;
+        (chosen != demanded && chosen != Posture::Hardened).then(|| {
+            format!(
+                "the profile {} demands `{}`, and `{}` was chosen in its place",
+                quoted(&self.name),
+                demanded.name(),
+                chosen.name()
+            )
+        })
+    }
+
+    /// Lets runs go ahead on a host that cannot keep this promise. A refusal says which name to pass.
+    pub fn waive(&mut self, promise: &str) -> Result<&mut Self> {
+        self.waived.insert(Promise::named(promise).map_err(Error::input)?);
+        Ok(self)
+    }
+
+    /// Creates each run's cgroup below this one, which must be of version 2 and hold no process.
+    pub fn set_cgroup(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.cgroup = Some(path.as_ref().to_owned());
+        self
+    }
+
+    /// A digest of what the policy means. Names, comments, reasons and layout do not enter it.
+    pub fn sha256(&self) -> String {
+        let meaning = (
+            (self.posture, &self.waived, self.milli_cpus),
+            self.interpreter.as_deref().map(Path::as_os_str),
+            &self.command,
+            &self.compile,
+            self.env.iter().collect::<Vec<_>>(),
+            self.cpu_count,
+            self.grants.keys().collect::<Vec<_>>(),
+            self.execute_scratch,
+            self.loopback,
+            &*self.syscalls,
+            self.limits,
+        );
+        // Each of these enters only where it is used, so that stored results keep their digests.
+        let egress =
+            self.egress.is_open().then(|| (&self.egress, Limit::OF_PROXY.map(|limit| self.limits[limit])));
+        let image = self.image.as_deref().map(Path::as_os_str);
+        let canonical = match (egress, &self.environment, image) {
+            (None, None, None) => serde_json::to_vec(&meaning),
+            more => serde_json::to_vec(&(meaning, more)),
+        };
+        hex_digest(canonical.expect("every map has string keys"))
+    }
+}
+
+pub fn hex_digest(content: impl AsRef<[u8]>) -> String {
+    Sha256::digest(content).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A name that is safe in a path and in a URL.
+pub(crate) fn plain_name<'a>(name: &'a str, of: &str) -> Result<&'a str, String> {
+    let is_plain = name.len() <= 64
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    let rule = "up to 64 letters, digits, `.`, `_` and `-`, and starts with a letter or a digit";
+    is_plain
+        .then_some(name)
+        .ok_or_else(|| format!("the name of {of} is {rule}, which {} is not", quoted(name)))
+}

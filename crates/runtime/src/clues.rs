@@ -1,0 +1,69 @@
+//! Likely causes of a failure that only the program was told of. They word the report's message, and decide nothing.
+
+use super::watch::programs_in;
+use crate::report::Clue;
+use crate::report::denials::Denials;
+use qharden_policy::plan::Plan;
+use std::os::fd::BorrowedFd;
+
+/// How runtimes say that a file could not be executed or mapped as code.
+const NOT_RUNNABLE: [&str; 3] = ["Permission denied", "EACCES", "failed to map segment"];
+/// Each as libc and as Node spell it.
+const FILE_ERRORS: [[&str; 2]; 3] = [
+    ["No such file or directory", "ENOENT"],
+    ["Read-only file system", "EROFS"],
+    ["Permission denied", "EACCES"],
+];
+
+/// What is left of a step that has failed.
+pub(super) struct Remains<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) last_words: &'a str,
+    pub(super) scratch: Option<BorrowedFd<'a>>,
+    /// The names and lengths of the programs and libraries that it has removed from there.
+    pub(super) removed: &'a [(String, u64)],
+    /// The lengths of the files that it was given.
+    pub(super) placed: &'a [u64],
+    pub(super) denials: &'a Denials,
+}
+
+impl Remains<'_> {
+    pub(super) fn clue(&self) -> Option<Clue> {
+        self.written_program().map(Clue::WrittenProgram).or(self.file_error().map(Clue::FileError))
+    }
+
+    fn says(&self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.last_words.contains(phrase))
+    }
+
+    fn written_program(&self) -> Option<String> {
+        let is_silent = self.last_words.is_empty() && self.denials.all().is_empty();
+        if self.plan.policy.execute_scratch
+            || !self.plan.posture.contains()
+            || !(is_silent || self.says(&NOT_RUNNABLE))
+        {
+            return None;
+        }
+        let is_meant = |(name, length): &(String, u64)| match is_silent {
+            true => !self.placed.contains(length),
+            false => self.last_words.lines().any(|line| {
+                NOT_RUNNABLE.iter().any(|phrase| line.contains(phrase))
+                    && line.split(|c: char| c.is_whitespace() || "/'\":".contains(c)).any(|word| word == name)
+            }),
+        };
+        let present = self.scratch.map(programs_in).unwrap_or_default();
+        present.into_iter().chain(self.removed.iter().cloned()).find(is_meant).map(|(name, _)| name)
+    }
+
+    fn file_error(&self) -> Option<&'static str> {
+        // Only where no refusal on record can have given that error, and none is quoted beside it.
+        let is_explained = self.denials.all().iter().any(|denial| denial.kind == "path")
+            || self.says(&["Operation not permitted", "EPERM", "unreachable", "UNREACH"]);
+        let refusal = self.plan.policy.syscalls.refusal("", None, None);
+        let is_usual = matches!(refusal, qharden_policy::syscalls::Verdict::Refuse(libc::EPERM));
+        FILE_ERRORS
+            .iter()
+            .find(|spellings| is_usual && !is_explained && self.says(*spellings))
+            .map(|[error, _]| *error)
+    }
+}

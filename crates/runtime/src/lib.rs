@@ -1,0 +1,27 @@
+//! Runs jobs: asks the core for sandboxes, measures them against their ceilings, answers the calls that wait, and reports.
+
+mod broker;
+pub mod cgroup;
+mod clues;
+mod failure;
+mod identity;
+mod input;
+mod notify;
+mod outcome;
+mod output;
+mod ready;
+mod relay;
+pub mod report;
+mod sandbox;
+mod site;
+mod supervise;
+mod terminal;
+pub mod trace;
+pub mod warm;
+mod watch;
+pub mod workers;
+mod workspace;
+
+pub use outcome::{Observed, Outcome, enforced};
+pub use sandbox::{Sandbox, share_spawner};
+pub use workspace::Workspace;

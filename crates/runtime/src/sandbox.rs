@@ -1,0 +1,216 @@
+//! From a job to its outcome: which plan this host allows, where the job starts, and what is tried again.
+
+use crate::input::Stdin;
+use crate::ready::Reserve;
+use crate::report::{Enforced, Evidence, ProfileId, Report};
+use crate::site::{Origin, Site};
+use crate::supervise::Supervisor;
+use crate::warm::Warm;
+use crate::workspace::Turn;
+use crate::{Outcome, cgroup, enforced, output};
+use qharden_core::spawner::Spawner;
+use qharden_core::sys::process::ShortSlices;
+use qharden_policy::Policy;
+use qharden_policy::error::{Context, Error, Lack, Result};
+use qharden_policy::host::Host;
+use qharden_policy::host::lacks::{self, Lacks};
+use qharden_policy::job::Job;
+use qharden_policy::plan::layers::Lifted;
+use qharden_policy::plan::{Plan, Tracing};
+use qharden_proxy::{Proxy, Trust};
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock, Weak};
+
+static SHARED_SPAWNER: OnceLock<Weak<Spawner>> = OnceLock::new();
+
+/// While the result is kept, every new [`Sandbox`] uses this spawner, and starts none of its own.
+pub fn share_spawner(spawner: Spawner) -> Arc<Spawner> {
+    let spawner = Arc::new(spawner);
+    SHARED_SPAWNER.get_or_init(|| Arc::downgrade(&spawner));
+    spawner
+}
+
+/// A policy prepared for this host. It can run any number of jobs, from any number of threads,
+/// each in a fresh sandbox.
+#[derive(Clone)]
+pub struct Sandbox {
+    plan: Plan,
+    trust: Trust,
+    reserve: Option<Arc<Reserve>>,
+    warm: Option<Arc<Warm>>,
+    pub spawner: Arc<Spawner>,
+    /// For each other finding on whether the host lacks namespaces and a listener.
+    others: Box<[OnceLock<Plan>; 4]>,
+}
+
+impl std::fmt::Debug for Sandbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Sandbox").field("profile", &self.plan.policy.name()).finish_non_exhaustive()
+    }
+}
+
+impl Sandbox {
+    /// Checks `policy` against this host and compiles it. No job runs yet.
+    pub fn new(policy: &Policy) -> Result<Self> {
+        Self::without(policy, Lifted::default())
+    }
+
+    pub fn without(policy: &Policy, lifted: Lifted) -> Result<Self> {
+        Self::planned(policy, lifted, None)
+    }
+
+    pub fn traced(policy: &Policy, tracing: Tracing) -> Result<Self> {
+        Self::planned(policy, Lifted::default(), Some(tracing))
+    }
+
+    fn planned(policy: &Policy, lifted: Lifted, tracing: Option<Tracing>) -> Result<Self> {
+        // This may move the process to another cgroup, so it comes before there is a spawner to leave behind.
+        let cgroup = cgroup::parent::find(policy.cgroup.as_deref())?;
+        let plan = Plan::new(policy, Host { cgroup, ..Host::detect()? }, lifted, tracing)?;
+        plan.require_secrets()?;
+        let trust = Trust::load(&policy.egress)?;
+        let spawner = match SHARED_SPAWNER.get().and_then(Weak::upgrade) {
+            Some(shared) => shared,
+            None => Spawner::started().cannot("start the spawner")?.into(),
+        };
+        Ok(Self { plan, trust, reserve: None, warm: None, spawner, others: Box::default() })
+    }
+
+    /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
+    pub fn run(&self, job: &Job) -> Result<Outcome> {
+        self.run_until(job, None)
+    }
+
+    fn plan_for(&self, lacks: Lacks) -> Result<&Plan> {
+        let first = &self.plan;
+        if lacks == first.host.lacks {
+            return Ok(first);
+        }
+        let slot = &self.others[usize::from(lacks[0].is_some()) + 2 * usize::from(lacks[1].is_some())];
+        if let Some(plan) = slot.get() {
+            return Ok(plan);
+        }
+        let host = Host { lacks, ..first.host.clone() };
+        let plan = Plan::new(&first.policy, host, first.lifted.clone(), first.tracing.clone())?;
+        Ok(slot.get_or_init(|| plan))
+    }
+
+    /// Before the first run, the host may still turn out to need another.
+    pub fn plan(&self) -> &Plan {
+        self.plan_for(lacks::known()).unwrap_or(&self.plan)
+    }
+
+    /// Finds out what the host allows, by a run that does nothing.
+    pub fn settled(self) -> Result<Self> {
+        self.run(&Job::nothing()?).map(|_| self)
+    }
+
+    /// Starts programs as forks of this template, whose policy may differ only in its ceilings and its grants.
+    pub fn forking_from(self, warm: Option<&Arc<Warm>>) -> Self {
+        Self { warm: warm.cloned(), ..self }
+    }
+
+    /// Keeps up to this many sandboxes ready for scripts that are yet to come.
+    pub fn keeping_ready(self, most: usize) -> Self {
+        Self { reserve: Some(Reserve::new(most).into()), ..self }
+    }
+
+    /// Like [`Sandbox::run`], but ends the run early once `interrupt` is readable.
+    pub fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
+        let (mut stdin, mut tries_left, mut has_failed_once, mut lacks) =
+            (None, 8, false, lacks::for_next_run());
+        loop {
+            // A policy can be fit for a host without namespaces alone.
+            let plan = self.plan_for(lacks).or_else(|_| self.plan_for(lacks::known()))?;
+            let template =
+                self.warm.as_ref().map(|warm| warm.template_for(plan, job, interrupt)).transpose()?.flatten();
+            let origin = template.as_ref().map_or(Origin::Cold, Origin::Warm);
+            let error = match self.launch(plan, job, &mut stdin, interrupt, origin) {
+                Ok(outcome) => {
+                    plan.root.is_some().then(lacks::note_that_namespaces_work);
+                    return Ok(outcome);
+                }
+                Err(error) => error,
+            };
+            match (error.lack, template) {
+                _ if error.blames_helper && tries_left > 0 => tries_left -= 1,
+                (_, Some(template)) if error.blames_template && tries_left > 1 => {
+                    template.retire();
+                    tries_left -= 2;
+                }
+                // One failure may be a passing one.
+                (Some(Lack::Namespaces), _) if !std::mem::replace(&mut has_failed_once, true) => {}
+                (Some(Lack::Namespaces), _) if lacks::namespaces_have_worked() => {
+                    return Err(error.passing(true));
+                }
+                (Some(lack), None) if plan.can_do_without(lack) => lacks::remember(lack, &error),
+                _ => return Err(error),
+            }
+            lacks = lacks::known();
+        }
+    }
+
+    /// One try. `stdin` lasts from one try to the next, since a stream cannot be read twice.
+    pub(crate) fn launch(
+        &self,
+        plan: &Plan,
+        job: &Job,
+        stdin: &mut Option<Stdin>,
+        interrupt: Option<BorrowedFd>,
+        origin: Origin,
+    ) -> Result<Outcome> {
+        let invocation = plan.invocation(job)?;
+        let reserve = self.reserve.as_deref().filter(|_| Reserve::serves(plan, job, origin));
+        let ready = reserve.map(|reserve| reserve.take(plan, job, origin, stdin)).transpose()?.flatten();
+        let was_ready = ready.is_some();
+        let stdin = match stdin {
+            Some(stdin) => stdin,
+            None => {
+                stdin.insert(Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?)
+            }
+        };
+        let site =
+            ready.map_or_else(|| Site::new(&self.spawner, plan, &invocation, job, stdin, origin), Ok)?;
+        let proxy = plan.has_proxy.then(|| Proxy::start(plan, &self.trust)).transpose()?;
+        let turn: Option<&Turn> = if let Origin::Workspace(turn) = origin { Some(turn) } else { None };
+        let mut supervisor = Supervisor::new(plan, job, &invocation, site, stdin, turn)?;
+        (supervisor.proxy, supervisor.interrupt) = (proxy.as_ref(), interrupt);
+
+        let prompt_wakeups = ShortSlices::request();
+        let mut steps: Vec<Evidence> = Vec::new();
+        let supervised = invocation.commands.iter().try_for_each(|command| -> Result<()> {
+            if steps.iter().all(Evidence::succeeded) {
+                let step = supervisor.begin(command)?;
+                // While this program runs, another core can build the next one's sandbox.
+                reserve
+                    .filter(|_| steps.is_empty())
+                    .inspect(|reserve| reserve.refill(&self.spawner, plan, &invocation, job, origin));
+                steps.push(supervisor.follow(step)?);
+            }
+            Ok(())
+        });
+        drop(prompt_wakeups);
+        // What was wrong with the host when a ready sandbox was built may have been put right since.
+        let is_stale = was_ready && !supervisor.has_started;
+        let supervised = supervised.map_err(|mut error: Error| {
+            error.blames_helper |= is_stale && !error.is_passing;
+            error
+        });
+        let (output, observed) = supervisor.end(reserve.is_some() && supervised.is_ok());
+
+        let is_interrupted = || interrupt.is_some_and(qharden_core::sys::fd::is_readable);
+        let collected = output.finish(is_interrupted).cannot("write the program's output");
+        let output::Collected { captured: [stdout, stderr], stderr_ends_mid_line } =
+            supervised.and(collected)?;
+        let profile = ProfileId { name: plan.policy.name.clone(), sha256: plan.sha256().to_owned() };
+        let (last, earlier) = steps.split_last().expect("every job has a step");
+        let enforced = Enforced { warm: matches!(origin, Origin::Warm(_)), ..enforced(plan) };
+        Ok(Outcome {
+            report: Report::new(earlier, last, enforced, profile),
+            stdout,
+            stderr,
+            stderr_ends_mid_line,
+            observed,
+        })
+    }
+}

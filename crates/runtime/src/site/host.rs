@@ -1,0 +1,90 @@
+//! What the owner of a sandbox provides from the host: a place for its scratch folder, and mounts that only root can make.
+
+use crate::identity::with_file_ids;
+use nix::fcntl::{AT_FDCWD, OFlag, openat};
+use nix::sys::stat::Mode;
+use qharden_core::session::Session;
+use qharden_core::spawner::Spawner;
+use qharden_core::spec::{self, Ids, Namespaces};
+use qharden_core::sys::{self, fd::pin, folder, mount};
+use qharden_policy::error::{Context, Error, Result};
+use qharden_policy::plan::{Plan, SCRATCH};
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+/// Removes a scratch folder on the host when it is dropped, in case the init that was to do that has been killed.
+pub(crate) struct Leftovers(pub(crate) CString, pub(crate) Ids);
+
+impl Drop for Leftovers {
+    fn drop(&mut self) {
+        if pin(AT_FDCWD, &self.0).is_ok() {
+            let _ = with_file_ids(self.1, || folder::remove_tree(&self.0));
+        }
+    }
+}
+
+/// As the program is to see it.
+pub(crate) fn scratch_path(plan: &Plan) -> Result<PathBuf> {
+    if plan.root.is_some() {
+        return Ok(SCRATCH.into());
+    }
+    // No profile can grant /tmp, so there no other run can reach it. `nobody` cannot enter root's own TMPDIR.
+    let own = Some(plan.host.temp_folder.as_path()).filter(|_| !plan.host.is_root);
+    let mut folders = [Path::new("/tmp")]
+        .into_iter()
+        .chain(own)
+        .chain([Path::new("/var/tmp")])
+        .filter_map(|folder| folder.canonicalize().ok());
+    // In a grant, it would be open to every other run that has the grant.
+    let is_usable = |folder: &PathBuf| {
+        plan.view.covering(folder).is_none()
+            && nix::unistd::access(folder, nix::unistd::AccessFlags::W_OK).is_ok()
+    };
+    let none = || {
+        Error::host(
+            "cannot create the scratch folder: neither TMPDIR, /tmp nor /var/tmp is writable and outside every grant",
+        )
+    };
+    Ok(folders
+        .find(is_usable)
+        .ok_or_else(none)?
+        .join(format!("qharden_{:016x}", sys::random().cannot("get random bytes")?)))
+}
+
+/// Under root, adds mounts to `attached` on which `nobody` has the rights of the granted path's owner. Where the kernel
+/// or the filesystem cannot map owners, the bind stays as it is or unmapped, and init checks what is left.
+pub(super) fn give_stand_in_mounts(
+    spawner: &Spawner,
+    plan: &Plan,
+    root: &mut spec::Root,
+    attached: &mut Vec<OwnedFd>,
+) {
+    let mut namespaces = BTreeMap::new();
+    let mut mount_for = |source: &CString, owner: Ids| -> Option<OwnedFd> {
+        let tree = mount::clone_tree(pin(AT_FDCWD, source).ok()?.as_fd()).ok()?;
+        let namespace = match namespaces.entry(owner) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
+                let maps = Namespaces { flags: libc::CLONE_NEWUSER, inside: owner, ..plan.namespace_spec() };
+                // The spawner may be killed meanwhile.
+                slot.insert((0..3).find_map(|_| user_namespace(spawner, &maps))?)
+            }
+        };
+        let _ = mount::map_owners(tree.as_fd(), namespace.as_fd());
+        Some(tree)
+    };
+    for (bind, owner) in root.binds.iter_mut().zip(plan.root.iter().flat_map(|root| &root.stands_in_for)) {
+        if let Some(tree) = owner.and_then(|owner| mount_for(&bind.source, owner)) {
+            bind.given = Some(attached.len());
+            attached.push(tree);
+        }
+    }
+}
+
+fn user_namespace(spawner: &Spawner, maps: &Namespaces) -> Option<OwnedFd> {
+    let mut empty = Session::new(spawner, maps, &[]).ok()?;
+    openat(&empty.await_init().ok()?.folder, "ns/user", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())
+        .ok()
+}

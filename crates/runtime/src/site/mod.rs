@@ -1,0 +1,206 @@
+//! A *site* is a sandbox for one job, with its output pipes and its cgroups. This is all that is asked of the core to run a
+//! job; none of it waits for the answer, which the supervisor reads.
+
+mod host;
+
+pub(crate) use host::{Leftovers, scratch_path};
+
+use crate::cgroup::Cgroup;
+use crate::failure;
+use crate::input::{Stdin, shared_pipe};
+use crate::output::Output;
+use crate::warm::Template;
+use crate::workspace::Turn;
+use qharden_core::protocol::{ProcessId, Request};
+use qharden_core::session::Session;
+use qharden_core::spawner::Spawner;
+use qharden_core::spec::{ProcessSpec, Program};
+use qharden_policy::error::{Context, Result};
+use qharden_policy::job::Job;
+use qharden_policy::plan::backstops::SMALLEST_FILE;
+use qharden_policy::plan::invocation::{Command, Invocation};
+use qharden_policy::plan::sandbox::{Export, Scratch};
+use qharden_policy::plan::{Plan, Step, c_string};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) const REACH_INIT: &str = "reach the sandbox's init";
+
+/// Where a job's first process, or its scratch folder, comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    Cold,
+    Warm(&'a Arc<Template>),
+    Workspace(&'a Turn<'a>),
+}
+
+/// Dropping it ends the sandbox, and then removes what that had on the host.
+pub(crate) struct Site {
+    pub(crate) session: Session,
+    /// As the program sees it.
+    pub(crate) scratch: PathBuf,
+    /// The program's, and the compiler's.
+    pub(crate) cgroups: [Option<Arc<Cgroup>>; 2],
+    pub(crate) output: Output,
+    /// The program's ends of that.
+    ends: [OwnedFd; 2],
+    /// A warm fork that is held, and the template that the sandbox lies below.
+    pub(crate) fork: Option<(ProcessId, Arc<Template>)>,
+    _leftovers: Option<Leftovers>,
+}
+
+/// Room for so many bytes, and for as many files as those are charged for.
+pub(crate) fn room_for(bytes: u64) -> (u64, u64) {
+    (bytes, bytes / SMALLEST_FILE)
+}
+
+impl Site {
+    pub(crate) fn new(
+        spawner: &Spawner,
+        plan: &Plan,
+        invocation: &Invocation,
+        job: &Job,
+        stdin: &Stdin,
+        origin: Origin,
+    ) -> Result<Self> {
+        let (mut namespaces, mut within, mut attached) = (plan.namespace_spec(), Vec::new(), Vec::new());
+        if let Origin::Warm(template) = origin {
+            // A fork can enter only namespaces that belong to the template's own user namespace.
+            (namespaces.flags, within) = (namespaces.flags & !libc::CLONE_NEWUSER, template.namespaces());
+        }
+        let is_warm = !within.is_empty();
+        let session = Session::new(spawner, &namespaces, &within)
+            .map_err(|failure| failure::of_start(failure, plan, None, is_warm))?;
+        let (scratch, kind) = match origin {
+            Origin::Workspace(turn) => {
+                attached.extend(turn.mount()?);
+                (turn.path.to_owned(), Scratch::Kept(0))
+            }
+            _ => (scratch_path(plan)?, Scratch::Own),
+        };
+        let is_own_on_host = plan.root.is_none() && matches!(kind, Scratch::Own);
+        let _leftovers = is_own_on_host
+            .then(|| c_string(&scratch).map(|path| Leftovers(path, plan.outer_user)))
+            .transpose()?;
+        build(&session, spawner, plan, &scratch, kind, attached)?;
+
+        let (output, ends) =
+            Output::new(job.streams_output, job.is_disturbed).cannot("create the output pipes")?;
+        let cgroups = Cgroup::for_steps(plan, invocation)?;
+        let mut site = Self { session, scratch, cgroups, output, ends, fork: None, _leftovers };
+        if let Origin::Warm(template) = origin {
+            let fork = site.spawn(plan, &invocation.commands[0], job, stdin, Some(template))?;
+            site.fork = Some((fork, Arc::clone(template)));
+        }
+        Ok(site)
+    }
+
+    /// Has a step's process started. Under a tracer it is then held.
+    pub(crate) fn start(&mut self, plan: &Plan, command: &Command, job: &Job, stdin: &Stdin) -> Result<()> {
+        match &self.fork {
+            Some((fork, _)) => self.session.request(&Request::Release(*fork), &[]).cannot(REACH_INIT),
+            None => self.spawn(plan, command, job, stdin, None).map(drop),
+        }
+    }
+
+    fn spawn(
+        &mut self,
+        plan: &Plan,
+        command: &Command,
+        job: &Job,
+        stdin: &Stdin,
+        template: Option<&Template>,
+    ) -> Result<ProcessId> {
+        let (step, [stdout, stderr]) = (command.step, self.ends.each_ref().map(AsFd::as_fd));
+        // A compiler must not use up the program's input, nor be taken for it on stdout.
+        let nothing = (step.is_compile && command.probe.is_none())
+            .then(shared_pipe)
+            .transpose()
+            .cannot("create a pipe")?
+            .map(|(read, _)| read);
+        let mut attached = match &nothing {
+            Some(nothing) => vec![nothing.as_fd(), stderr, stderr],
+            None => vec![stdin.program_end(), stdout, stderr],
+        };
+        let mut attach = |descriptor| {
+            attached.push(descriptor);
+            attached.len() - 1
+        };
+        let cgroup =
+            self.cgroups[usize::from(step.is_compile)].as_deref().map(|cgroup| attach(cgroup.members()));
+        let probe = command.probe.map(|probe| {
+            (probe, attach(probe.record.as_fd()), probe.given.as_ref().map(|given| attach(given.as_fd())))
+        });
+        let program = match (template.map(|template| attach(template.channel())), probe) {
+            (None, None) => exec(plan, command, &self.scratch)?,
+            (None, Some((probe, record, given))) => Program::Probe {
+                ops: probe.ops.clone(),
+                record,
+                given,
+                environment: plan.environment(&self.scratch)?,
+            },
+            // sitecustomize.py reads these notes.
+            (Some(_), None) => {
+                let args = job.args.iter().flat_map(|arg| arg.as_bytes().iter().copied().chain([0]));
+                Program::Adopted { note: [b's'].into_iter().chain(args).collect() }
+            }
+            (Some(_), Some((probe, record, given))) => {
+                probe.spell_out(plan.key.0).cannot("write down the probe")?;
+                Program::Adopted { note: vec![b'p', record as u8, given.unwrap_or(0) as u8] }
+            }
+        };
+        let spec = ProcessSpec {
+            restrictions: plan.restrictions(command, template.is_some(), cgroup)?,
+            program,
+            // No exec would wipe it from a warm program's memory.
+            key: if template.is_some() && probe.is_none() { [0; 2] } else { plan.key.0 },
+            deadline_ms: Some(step.backstops.deadline_ms),
+            lingers: true,
+        };
+        self.session.spawn(spec, &attached).cannot(REACH_INIT)
+    }
+}
+
+pub(crate) fn build(
+    session: &Session,
+    spawner: &Spawner,
+    plan: &Plan,
+    folder: &Path,
+    scratch: Scratch,
+    mut attached: Vec<OwnedFd>,
+) -> Result<()> {
+    let mut spec = plan.sandbox_spec(folder, scratch)?;
+    host::give_stand_in_mounts(spawner, plan, &mut spec.root, &mut attached);
+    let attached: Vec<BorrowedFd> = attached.iter().map(AsFd::as_fd).collect();
+    session.request(&Request::Build(spec.into()), &attached).cannot(REACH_INIT)
+}
+
+pub(crate) fn exec(plan: &Plan, command: &Command, scratch: &Path) -> Result<Program> {
+    Ok(Program::Exec {
+        paths: command.candidates.clone(),
+        argv: command.argv.clone(),
+        environment: plan.environment(scratch)?,
+    })
+}
+
+pub(crate) fn place_files(session: &Session, invocation: &Invocation) -> Result<()> {
+    let put = |(name, content): &(_, Option<&[u8]>)| {
+        session.request(&Request::Put(Clone::clone(name), content.map(Into::into)), &[])
+    };
+    invocation.files.iter().try_for_each(put).cannot(REACH_INIT)
+}
+
+/// Gives a step its room on top of what is there. A workspace's folder keeps the size that it has.
+pub(crate) fn make_room(session: &Session, plan: &Plan, step: &Step, has_own_scratch: bool) -> Result<()> {
+    for (position, (export, _)) in plan.exports().into_iter().enumerate().filter(|_| plan.root.is_some()) {
+        let bytes = match export {
+            Export::Scratch if has_own_scratch => step.backstops.scratch_bytes,
+            Export::SharedMemory => step.backstops.shared_memory_bytes,
+            _ => continue,
+        };
+        session.request(&Request::MakeRoom(position, room_for(bytes)), &[]).cannot(REACH_INIT)?;
+    }
+    Ok(())
+}

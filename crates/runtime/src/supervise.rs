@@ -1,0 +1,484 @@
+//! The supervisor's loop for one step: requests to init, output, waiting calls and samples.
+
+use super::broker::as_program;
+use super::clues::Remains;
+use super::input::Stdin;
+use super::notify::Notified;
+use super::output::{Output, STDERR, STDOUT};
+use super::site::{self, REACH_INIT, Site};
+use super::watch::{Given, Handles, Watch};
+use super::workspace::{Pauses, Turn};
+use super::{Observed, failure};
+use crate::report::{Breach, Clue, Evidence, Stop, denials};
+use crate::trace::{self, Tracer};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use qharden_core::protocol::{Event, ProcessId, Request};
+use qharden_core::sys::{self, process::Ending};
+use qharden_policy::error::{Context, Error, Result};
+use qharden_policy::job::Job;
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::Plan;
+use qharden_policy::plan::invocation::{Command, Invocation};
+use qharden_policy::text::quoted;
+use qharden_proxy::{Event as ProxyEvent, Proxy, Refused};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+const MEASURE: &str = "measure the program, so it was stopped";
+/// How long init may take to report that everything is gone.
+const SWEEP_PATIENCE_NS: u64 = 30_000_000_000;
+
+/// All that lasts from one step to the next.
+pub(super) struct Supervisor<'a> {
+    plan: &'a Plan,
+    job: &'a Job,
+    invocation: &'a Invocation<'a>,
+    site: Site,
+    stdin: &'a mut Stdin,
+    pub(super) proxy: Option<&'a Proxy>,
+    /// Readable once the caller wants the run ended.
+    pub(super) interrupt: Option<BorrowedFd<'a>>,
+    pauses: Option<&'a Pauses>,
+    handles: Handles,
+    given: Given,
+    /// The bytes and files in a private scratch folder when the step got its room.
+    scratch_before: (u64, u64),
+    pub(super) has_started: bool,
+    observed: Vec<Observed>,
+}
+
+pub(super) struct Step<'a> {
+    command: &'a Command<'a>,
+    watch: Watch,
+    notified: Notified<'a>,
+    tracer: Option<Tracer>,
+    samples: u64,
+    ending: Option<Ending>,
+    stop: Option<Stop>,
+    over_in_proxy: Option<Breach>,
+    /// When init was told to end everything.
+    swept_at: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Init,
+    Listener,
+    Proxy,
+    Output(usize),
+    Stdin,
+    Interrupt,
+    Pause,
+}
+
+impl<'a> Supervisor<'a> {
+    pub(super) fn new(
+        plan: &'a Plan,
+        job: &'a Job,
+        invocation: &'a Invocation,
+        site: Site,
+        stdin: &'a mut Stdin,
+        turn: Option<&'a Turn>,
+    ) -> Result<Self> {
+        // A workspace has placed them.
+        let files = invocation.files.iter().filter(|_| turn.is_none());
+        let placed = files.map(|(_, content)| content.map_or(0, <[u8]>::len) as u64).collect();
+        Ok(Self {
+            plan,
+            job,
+            invocation,
+            site,
+            given: Given { cpu_ns: 0, faults: 0, placed, stdin: stdin.copy, shares_disk: turn.is_some() },
+            stdin,
+            proxy: None,
+            interrupt: None,
+            pauses: turn.map(|turn| turn.pauses),
+            handles: Handles::with_scratch(turn.map(Turn::folder).transpose()?),
+            scratch_before: (0, 0),
+            has_started: false,
+            observed: Vec::new(),
+        })
+    }
+
+    /// Takes the measurements that come before a step, and asks for its start.
+    pub(super) fn begin(&mut self, command: &'a Command<'a>) -> Result<Step<'a>> {
+        let (plan, is_warm) = (self.plan, self.site.fork.is_some());
+        let init = self
+            .site
+            .session
+            .await_init()
+            .map_err(|failure| failure::of_start(failure, plan, None, is_warm))?;
+        let cgroup = self.site.cgroups[usize::from(command.step.is_compile)].clone();
+        let watch = Watch::new(plan, command.step, init, &self.handles, self.given.clone(), cgroup)
+            .cannot("prepare to measure the program")?;
+        if let Some(name) = watch.writable_set_id_file().filter(|_| self.plan.posture.contains()) {
+            let name = quoted(&*name.to_string_lossy());
+            return Err(Error::input(format!(
+                "a writable grant holds the set-user-ID or set-group-ID file {name}, which the program could \
+                 rewrite; clear the bit, or grant another folder"
+            )));
+        }
+        match self.handles.scratch.as_ref().filter(|_| self.given.shares_disk && plan.root.is_some()) {
+            Some(folder) => self.scratch_before = sys::folder::usage(folder.as_fd()).cannot(MEASURE)?,
+            None if self.given.placed.is_empty() => {}
+            None => site::place_files(&self.site.session, self.invocation)?,
+        }
+        site::make_room(&self.site.session, plan, command.step, !self.given.shares_disk)?;
+        self.site.start(plan, command, self.job, self.stdin)?;
+        self.site.output.begin_step(command.step.limits[Limit::Output]);
+        let notified = Notified::new(plan, command, self.site.scratch.clone());
+        let (tracer, ending, stop, over_in_proxy, swept_at) = Default::default();
+        Ok(Step { command, watch, notified, tracer, samples: 0, ending, stop, over_in_proxy, swept_at })
+    }
+
+    /// Watches a step to its end.
+    pub(super) fn follow(&mut self, mut step: Step) -> Result<Evidence> {
+        let result = self.supervise(&mut step).inspect_err(|_| step.watch.kill());
+        // Under Yama, the supervisor can look only into its own descendants, so it may have misjudged a call.
+        if self.plan.confinement.is_some() && self.site.session.is_orphaned() {
+            return Err(Error::host("the spawner was killed during the run").passing(true));
+        }
+        result
+    }
+
+    /// Ends the sandbox. No process may be left in it if the kernel is to take it apart `in_background`.
+    pub(super) fn end(mut self, in_background: bool) -> (Output, Vec<Observed>) {
+        drop(self.handles);
+        if in_background {
+            self.site.session.abandon();
+        }
+        (std::mem::take(&mut self.site.output), self.observed)
+    }
+
+    fn ask(&self, request: Request) -> Result<()> {
+        self.site.session.request(&request, &[]).cannot(REACH_INIT)
+    }
+
+    fn supervise(&mut self, step: &mut Step) -> Result<Evidence> {
+        loop {
+            for (source, events) in self.wait(step).cannot("wait for the program")? {
+                if let Some(evidence) = self.attend(step, source, events)? {
+                    return Ok(evidence);
+                }
+            }
+            match step.swept_at {
+                None if sys::now() >= step.watch.next_sample() => {
+                    let breach = match self.sample(step)? {
+                        None if step.watch.calls_for_hold() => self.measure_held(step)?,
+                        breach => breach,
+                    };
+                    let stop = match breach {
+                        Some(breach) => Some(Stop::Breach(breach)),
+                        None => step
+                            .notified
+                            .retry(&mut step.watch, &self.handles)
+                            .cannot("answer the program's syscall")?,
+                    };
+                    step.samples += 1;
+                    if self.job.is_disturbed && step.samples.is_power_of_two() {
+                        step.watch.disturb();
+                    }
+                    self.stop(step, stop)?;
+                }
+                Some(at) if sys::now() > at + SWEEP_PATIENCE_NS => {
+                    return Err(Error::host("the sandbox's processes did not end when killed"));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn wait(&self, step: &Step) -> nix::Result<Vec<(Source, PollFlags)>> {
+        let readable = |descriptor| Some(PollFd::new(descriptor, PollFlags::POLLIN));
+        let is_running = step.swept_at.is_none();
+        let feeds_stdin = is_running && !step.command.step.is_compile;
+        let candidates = [
+            (Source::Init, readable(self.site.session.as_fd())),
+            (
+                Source::Listener,
+                self.handles.listener.as_ref().filter(|_| is_running).and_then(|fd| readable(fd.as_fd())),
+            ),
+            (Source::Proxy, self.proxy.and_then(|proxy| readable(proxy.events()))),
+            (Source::Output(STDOUT), self.site.output.interest(STDOUT)),
+            (Source::Output(STDERR), self.site.output.interest(STDERR)),
+            (Source::Stdin, self.stdin.interest().filter(|_| feeds_stdin)),
+            (Source::Interrupt, self.interrupt.filter(|_| is_running).and_then(readable)),
+            (Source::Pause, self.pauses.filter(|_| is_running).and_then(|pauses| readable(pauses.wanted()))),
+        ];
+        let (sources, mut watched): (Vec<_>, Vec<_>) =
+            candidates.into_iter().filter_map(|(source, interest)| Some((source, interest?))).unzip();
+        let longest = Duration::from_millis(if self.site.output.is_backed_up() { 1 } else { 1000 });
+        let timeout = Duration::from_nanos(step.watch.next_sample().saturating_sub(sys::now())).min(longest);
+        match ppoll(&mut watched, Some(timeout.into()), None) {
+            Err(Errno::EINTR) => return Ok(Vec::new()),
+            result => result?,
+        };
+        let events = watched.iter().map(|fd| fd.revents().unwrap_or(PollFlags::POLLERR));
+        Ok(sources.into_iter().zip(events).filter(|(_, events)| !events.is_empty()).collect())
+    }
+
+    fn attend(&mut self, step: &mut Step, source: Source, events: PollFlags) -> Result<Option<Evidence>> {
+        match source {
+            Source::Init => {
+                while let Some((event, attached)) = self.next_event()? {
+                    if let Some(evidence) = self.hear_init(step, event, attached)? {
+                        return Ok(Some(evidence));
+                    }
+                }
+            }
+            Source::Listener if step.swept_at.is_some() => {}
+            // It hangs up when the last process under the filter has gone.
+            Source::Listener if !events.contains(PollFlags::POLLIN) => self.handles.listener = None,
+            Source::Listener => {
+                if let Some(listener) = &self.handles.listener {
+                    let stop = step.notified.serve(listener.as_fd(), &mut step.watch, &self.handles);
+                    self.stop(step, stop.cannot("answer the program's syscall")?)?;
+                }
+            }
+            Source::Proxy => {
+                let breach = self.hear_proxy(step)?;
+                self.stop(step, breach.map(Stop::Breach))?;
+            }
+            Source::Output(stream) => {
+                self.site.output.read(stream).cannot("read the program's output")?;
+                if stream == STDERR {
+                    step.watch.hurry();
+                }
+                let breach = step.watch.over(Limit::Output, self.site.output.written);
+                self.stop(step, breach.map(Stop::Breach))?;
+            }
+            Source::Stdin => self.stdin.advance().cannot("read stdin")?,
+            // Init hears nothing while it waits for a fork.
+            Source::Interrupt if self.site.fork.is_some() && !self.has_started => {
+                return Err(Error::host("interrupted"));
+            }
+            Source::Interrupt => self.stop(step, Some(Stop::Interrupted))?,
+            Source::Pause => self.pause(step)?,
+        }
+        Ok(None)
+    }
+
+    fn next_event(&self) -> Result<Option<(Event, Vec<OwnedFd>)>> {
+        match self.site.session.next_event() {
+            Err(Errno::EPIPE) => Err(failure::of_lost_init(self.has_started)),
+            event => event.cannot("hear from the sandbox"),
+        }
+    }
+
+    fn hear_init(
+        &mut self,
+        step: &mut Step,
+        event: Event,
+        mut attached: Vec<OwnedFd>,
+    ) -> Result<Option<Evidence>> {
+        let is_warm = self.site.fork.is_some();
+        match event {
+            Event::Failed(failure) => {
+                return Err(failure::of_start(failure, self.plan, Some(step.command), is_warm));
+            }
+            Event::Built => {
+                let mut attached = attached.into_iter();
+                for ((export, _), descriptor) in self.plan.exports().into_iter().zip(&mut attached) {
+                    self.handles.set(export, descriptor);
+                }
+                self.proxy.zip(attached.next()).map(|(proxy, door)| proxy.serve(door.as_fd())).transpose()?;
+            }
+            // The scratch folder is the first export.
+            Event::Sized(0, used) => {
+                (self.scratch_before, self.handles.scratch_settings) = (used, attached.pop())
+            }
+            Event::Listener(_) => attached.into_iter().for_each(|listener| self.handles.listen_to(listener)),
+            Event::Held(process) if !is_warm && step.swept_at.is_none() => {
+                self.attach_tracer(step, process)?
+            }
+            Event::Started { at, .. } => {
+                (self.has_started, step.watch.has_execed) = (true, is_warm);
+                as_program(self.plan, || step.watch.start(at, self.scratch_before, &self.handles))
+                    .cannot(MEASURE)?;
+            }
+            Event::Restricted(_) => step.watch.has_execed = true,
+            Event::Reaped(writes) => step.watch.ledger().hear_init(writes),
+            Event::Exited { at, ending, is_tidy, .. } => {
+                step.ending = Some(ending);
+                step.watch.end(at);
+                if is_tidy {
+                    step.swept_at.get_or_insert(at);
+                } else if step.swept_at.is_none() {
+                    step.stop = self.sample(step)?.map(Stop::Breach);
+                    self.sweep(step)?;
+                }
+            }
+            Event::Swept { cpu_us, faults, largest_resident } => {
+                return self.conclude(step, cpu_us * 1000, faults, largest_resident).map(Some);
+            }
+            Event::Created(_) | Event::Sized(..) | Event::Shared | Event::Held(_) => {}
+        }
+        Ok(None)
+    }
+
+    fn pause(&self, step: &mut Step) -> Result<()> {
+        match self.pauses.filter(|_| step.swept_at.is_none()) {
+            Some(pauses) if step.watch.has_begun().cannot(MEASURE)? => {
+                self.ask(Request::Pause)?;
+                step.watch.pause(|frozen| pauses.wait_out(frozen));
+                self.ask(Request::Resume)?;
+            }
+            _ => std::thread::sleep(Duration::from_micros(100)),
+        }
+        Ok(())
+    }
+
+    /// Takes what the proxy has to tell, but never so much that a flood of refusals would keep the watch waiting.
+    fn hear_proxy(&self, step: &mut Step) -> Result<Option<Breach>> {
+        const MOST_AT_ONCE: usize = 512;
+        for _ in 0..MOST_AT_ONCE {
+            match self.proxy.map(Proxy::next_event).transpose()?.flatten() {
+                Some(ProxyEvent::Refused(Refused { kind, name, cause, fix })) => step
+                    .notified
+                    .record(denials::new(&kind, &name, Some(cause), fix), &step.watch)
+                    .cannot(MEASURE)?,
+                Some(ProxyEvent::Over(limit, observed)) => {
+                    step.over_in_proxy = step.over_in_proxy.take().or(step.watch.over(limit, observed))
+                }
+                _ => break,
+            }
+        }
+        Ok(step.over_in_proxy.clone())
+    }
+
+    fn sample(&self, step: &mut Step) -> Result<Option<Breach>> {
+        as_program(self.plan, || step.watch.sample(&self.handles)).cannot(MEASURE)
+    }
+
+    fn measure_held(&self, step: &mut Step) -> Result<Option<Breach>> {
+        self.ask(Request::Pause)?;
+        let breach = as_program(self.plan, || step.watch.measure_held(&self.handles));
+        self.ask(Request::Resume)?;
+        breach.cannot(MEASURE)
+    }
+
+    fn attach_tracer(&self, step: &mut Step, process: ProcessId) -> Result<()> {
+        let Some(tracing) = &self.plan.tracing else {
+            return Err(Error::host("the sandbox asked for a tracer that it was not to have"));
+        };
+        let scratch = self.site.scratch.clone();
+        let script = self.invocation.script.map(|name| scratch.join(name));
+        let plan = self.plan;
+        let setting = trace::Setting {
+            tracing: tracing.clone(),
+            view: plan.view.clone(),
+            scratch,
+            script,
+            user: plan.program_user(),
+        };
+        step.notified.recorder = plan
+            .confinement
+            .as_ref()
+            .map(|_| trace::Recorder::on_host(setting.clone()))
+            .transpose()
+            .cannot("open /")?;
+        let tracer = Tracer::attach(step.watch.payload().cannot("find the program")?, setting);
+        step.tracer = Some(tracer.map_err(failure::of_tracer)?);
+        self.ask(Request::Release(process))
+    }
+
+    fn observe(&mut self, step: &mut Step) -> Result<()> {
+        let heard = std::mem::take(&mut step.notified.heard);
+        let mut trace = step
+            .tracer
+            .take()
+            .map(Tracer::finish)
+            .transpose()
+            .cannot("trace the program")?
+            .unwrap_or_default();
+        trace.absorb(heard);
+        step.notified.recorder.take().into_iter().for_each(|recorder| trace.absorb(recorder.trace));
+        let mut peaks = step.watch.peaks;
+        peaks.raise(Limit::Output, self.site.output.written);
+        self.observed.push(Observed {
+            is_compile: step.command.step.is_compile,
+            scratch: self.site.scratch.clone(),
+            peaks,
+            last_words: self.site.output.last_words(),
+            trace,
+        });
+        Ok(())
+    }
+
+    fn stop(&mut self, step: &mut Step, reason: Option<Stop>) -> Result<()> {
+        if reason.is_none() || step.swept_at.is_some() {
+            return Ok(());
+        }
+        step.stop = reason;
+        self.sweep(step)
+    }
+
+    fn sweep(&mut self, step: &mut Step) -> Result<()> {
+        step.watch.kill();
+        step.watch.end(sys::now());
+        // The count lives in the network namespace, which goes with init.
+        step.notified.count_unroutable(&step.watch).cannot(MEASURE)?;
+        step.swept_at = Some(sys::now());
+        self.ask(Request::Sweep)
+    }
+
+    fn conclude(
+        &mut self,
+        step: &mut Step,
+        reaped_ns: u64,
+        faults: u64,
+        largest_resident: u64,
+    ) -> Result<Evidence> {
+        self.handles.listener = None;
+        self.site.output.drain().cannot("read the program's output")?;
+        let (usage, breach) =
+            step.watch.settle(&self.handles, reaped_ns, faults, largest_resident).cannot(MEASURE)?;
+        let placed = std::mem::take(&mut self.given.placed);
+        (self.given.cpu_ns, self.given.faults) = (reaped_ns, faults);
+        self.observe(step)?;
+
+        let ending = step.ending.unwrap_or(Ending::Signalled(libc::SIGKILL));
+        let planned = step.command.step;
+        // The kernel's word that a write went past the backstop, unless the program may have said it.
+        let hit_file_backstop = ending == Ending::Signalled(libc::SIGXFSZ)
+            && planned.filter.is_some()
+            && self.plan.has_listener
+            && !step.notified.sent_own_size_signal;
+        let unseen_file = step
+            .watch
+            .over(Limit::FileSize, planned.limits[Limit::FileSize] + 1)
+            .filter(|_| hit_file_backstop);
+        // A program that closes its descriptors from the lowest up has few left when it comes to that one.
+        let unseen_descriptors = step
+            .watch
+            .over(Limit::OpenFiles, planned.limits[Limit::OpenFiles] + 1)
+            .filter(|_| step.notified.held_last_descriptor && matches!(ending, Ending::Exited(1..)));
+        let breach = breach
+            .or(self.hear_proxy(step)?)
+            .or(step.watch.over(Limit::Output, self.site.output.written))
+            .or(unseen_file.or(unseen_descriptors).map(|breach| Breach { certain: false, ..breach }));
+        let mut denials = std::mem::take(&mut step.notified.denials);
+        // With no listener, the kernel does the killing, and does not say for what.
+        let is_unheard_kill =
+            ending == Ending::Signalled(libc::SIGSYS) && planned.filter.is_some() && !self.plan.has_listener;
+        if is_unheard_kill {
+            denials.record(denials::unnamed_kill());
+        }
+        let stop = step.stop.take().or(breach.map(Stop::Breach));
+        let mut evidence =
+            Evidence { is_compile: planned.is_compile, ending, stop, denials, usage, clue: None };
+        if evidence.stop.is_none() && !evidence.succeeded() {
+            let remains = Remains {
+                plan: self.plan,
+                last_words: &self.site.output.last_words(),
+                scratch: self.handles.scratch.as_ref().map(AsFd::as_fd),
+                removed: &step.notified.removed_programs,
+                placed: &placed,
+                denials: &evidence.denials,
+            };
+            evidence.clue = self.plan.encoding_flaw(self.job).map(Clue::Encoding).or_else(|| remains.clue());
+        }
+        Ok(evidence)
+    }
+}

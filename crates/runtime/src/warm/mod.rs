@@ -1,0 +1,147 @@
+//! Warm starts: one sandboxed Python imports the profile's modules, and each program is a fork of it.
+
+mod template;
+
+pub(super) use template::Template;
+
+use super::Sandbox;
+use qharden_core::restrict::{LINK, LISTENER};
+use qharden_core::spawner::Spawner;
+use qharden_policy::error::{Error, Result};
+use qharden_policy::job::{Job, Program};
+use qharden_policy::limits::Limit;
+use qharden_policy::plan::Plan;
+use qharden_policy::plan::layers::Layer;
+use qharden_policy::plan::template::HOOK_FOLDER;
+use qharden_policy::syscalls::{Call, Verdict};
+use qharden_policy::tables::Arch;
+use qharden_policy::text::quoted;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// The name that the template is started on, and so the only one that a warm script can have.
+pub const SCRIPT: &str = "main.py";
+const LONGEST_ARGS: usize = 16 << 10;
+
+/// What a template is to be good for besides scripts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Scripts,
+    Probes,
+    /// The controls that lift the filter, whose forks must inherit none.
+    UnfilteredProbes,
+}
+
+/// A template, and what it takes to start another.
+pub struct Warm {
+    plan: Plan,
+    job: Job,
+    /// The environment of every fork.
+    env: BTreeMap<OsString, OsString>,
+    current: Mutex<Arc<Template>>,
+    spawner: Arc<Spawner>,
+}
+
+impl Warm {
+    /// The sandbox must be settled, and its plan have no [`Plan::why_not_warm`].
+    pub fn start(sandbox: &Sandbox, purpose: Purpose, interrupt: BorrowedFd) -> Result<Arc<Self>> {
+        let policy = &sandbox.plan().policy;
+        let program = policy.interpreter.as_deref().and_then(Path::file_name).unwrap_or_default();
+        if !program.as_encoded_bytes().starts_with(b"python") || policy.compile.is_some() {
+            return Err(Error::input(format!(
+                "a warm start is for Python, and the profile {} is not",
+                quoted(policy.name())
+            )));
+        }
+        let plan = sandbox.plan().for_template(purpose != Purpose::UnfilteredProbes)?;
+        let hook = Path::new(HOOK_FOLDER);
+        let mut job = Job::script(
+            SCRIPT,
+            // Reached only if the module has not taken over, and then it says why.
+            "import _socket, ctypes; raise SystemExit('its command has -E, -I or -S, so it cannot be taken over')",
+        )
+        .file(hook.join("sitecustomize.py"), include_str!("sitecustomize.py"))
+        .file(hook.join("preload"), policy.preload.join("\n"));
+        if purpose != Purpose::Scripts {
+            job = job.file(hook.join("qharden_probe.py"), include_str!("qharden_probe.py"));
+        }
+        let current = Mutex::new(Arc::new(Template::start(&sandbox.spawner, &plan, &job, Some(interrupt))?));
+        Ok(Arc::new(Self {
+            plan,
+            job,
+            env: policy.env.clone(),
+            current,
+            spawner: Arc::clone(&sandbox.spawner),
+        }))
+    }
+
+    /// A live template for this job, or `None` if only a cold start would run it as it should be.
+    pub(super) fn template_for(
+        &self,
+        plan: &Plan,
+        job: &Job,
+        interrupt: Option<BorrowedFd>,
+    ) -> Result<Option<Arc<Template>>> {
+        if !fits(plan, job) || plan.policy.env != self.env {
+            return Ok(None);
+        }
+        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        if !current.is_alive() {
+            *current = Arc::new(Template::start(&self.spawner, &self.plan, &self.job, interrupt)?);
+        }
+        // A cold program would import its own file, and not the module that is loaded already.
+        let depth = if plan.policy.env.contains_key(OsStr::new("PYTHONPATH")) { usize::MAX } else { 1 };
+        let is_loaded = |name: &Path| {
+            name.iter().filter(|part| *part != ".").take(depth).map(OsStr::to_string_lossy).any(|part| {
+                let is_importable =
+                    [".py", ".pyc", ".so"].iter().any(|end| part.ends_with(end)) || !part.contains('.');
+                is_importable && current.modules.contains(part.split('.').next().unwrap_or_default())
+            })
+        };
+        Ok((!job.files.keys().any(|name| is_loaded(name))).then(|| Arc::clone(&current)))
+    }
+}
+
+fn fits(plan: &Plan, job: &Job) -> bool {
+    use Layer::*;
+    let is_ours = match &job.program {
+        Program::Script { name, .. } => {
+            name == SCRIPT && job.args.iter().map(|arg| arg.len() + 1).sum::<usize>() < LONGEST_ARGS
+        }
+        Program::Probe(_) => true,
+        Program::Command(_) => false,
+    };
+    // A fork has the others from its template, or from the way in which it is made.
+    let can_be_lifted = |layer: &Layer| {
+        matches!(
+            layer,
+            PrivateRoot
+                | MountFlags
+                | Landlock
+                | Seccomp
+                | AbiGuard
+                | Allowlist
+                | AddressCheck
+                | NameCheck
+                | CredentialScope
+                | Scrubbing
+                | ProxyLandlock
+                | ProxySeccomp
+                | Limit(_)
+        )
+    };
+    // With these, and under its own filter, it hands the listener over.
+    let is_allowed = |(call, descriptor): (&str, i32)| {
+        Call::native(call, [descriptor as u64, 0, 0, 0, 0, 0])
+            .is_some_and(|call| plan.policy.syscalls.decide(Arch::NATIVE, &call) == Verdict::Allow)
+    };
+    is_ours
+        && plan.root.is_some()
+        && plan.has_listener
+        && plan.lifted.layers.iter().all(can_be_lifted)
+        && plan.run.limits[self::Limit::OpenFiles] > LISTENER as u64
+        && [("write", LINK), ("read", LINK), ("close", LINK), ("close", LISTENER)].into_iter().all(is_allowed)
+}
