@@ -3,6 +3,7 @@
 //! The contestants take turns, so that drift in the machine hits all alike. This program is also their workload.
 
 mod batch;
+mod caller;
 mod calls;
 mod contest;
 mod overshoot;
@@ -14,6 +15,7 @@ mod supervisor;
 const PARTS: &[(&str, fn())] = &[
     ("start", start::measure),
     ("batch", batch::measure),
+    ("caller", caller::measure),
     ("calls", calls::measure),
     ("tracing", calls::measure_tracing),
     ("supervisor", supervisor::measure),
@@ -27,6 +29,7 @@ fn main() {
     match &Vec::from_iter(words.iter().map(String::as_str))[..] {
         ["as-client", route, address, bytes] => proxy::client(route, address, bytes.parse().unwrap()),
         ["as-caller", kind] => calls::call(kind),
+        ["as-owner", mebibytes] => caller::own(mebibytes.parse().unwrap()),
         ["as-floor", command @ ..] => calls::floor(command),
         names => {
             let known = Vec::from_iter(PARTS.iter().map(|(name, _)| *name));

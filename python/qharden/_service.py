@@ -55,11 +55,12 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _end(process: subprocess.Popen[bytes], files: Sequence[Any]) -> None:
-    process.terminate()
-    process.wait()
-    for file in files:
-        file.close()
+def _end(process: subprocess.Popen[bytes], orders: socket.socket, stderr: IO[bytes]) -> None:
+    with orders, stderr:
+        # It has inherited what this process does on SIGTERM, which may be nothing.
+        orders.shutdown(socket.SHUT_RDWR)
+        process.terminate()
+        process.wait()
 
 
 class Service:
@@ -82,7 +83,7 @@ class Service:
                 raise QhardenError(f"cannot start qharden: {cause}") from cause
             finally:
                 theirs.close()
-            self._finalizer = weakref.finalize(self, _end, self._process, [self._orders, self._stderr])
+            self._finalizer = weakref.finalize(self, _end, self._process, self._orders, self._stderr)
             _all.add(self)
 
     def is_alive(self) -> bool:
@@ -119,8 +120,10 @@ class Service:
     def failure(self) -> QhardenError:
         """Why it has ended, in its own last words."""
         if not self.is_closed():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(10)
+            try:
+                self._process.wait(2)
+            except subprocess.TimeoutExpired:
+                return QhardenError("qharden had no descriptor left for this call; raise `ulimit -Hn`")
             with contextlib.suppress(OSError, ValueError):
                 said = os.pread(self._stderr.fileno(), 1 << 16, 0).decode(errors="replace")
                 ending = f"qharden ended with {self._process.returncode} before its work was done"

@@ -179,3 +179,24 @@ def test_check_correctness_answers_as_human_eval_does(completion, result):
     answer = check_correctness(PROBLEM, completion, 0.5, 7)
     expected = {"task_id": "Own/0", "passed": result == "passed", "result": result, "completion_id": 7}
     assert {key: answer[key] for key in expected} == expected
+
+
+def test_map_holds_a_bounded_number_of_bytes_behind_a_slow_task(monkeypatch):
+    monkeypatch.setattr("qharden._tasks.MOST_HELD_BYTES", 1_000_000)
+    taken = []
+
+    def tasks():
+        yield "import time; time.sleep(3)"
+        while True:
+            taken.append(1)
+            yield "print('x' * 500_000)"
+
+    results = Sandbox().map(tasks(), jobs=2)
+    assert next(results).ok
+    results.close()
+    assert len(taken) <= 6
+
+
+def test_a_caller_that_ignores_sigterm_gets_its_result():
+    code = "import signal, qharden; signal.signal(15, signal.SIG_IGN); assert qharden.Sandbox().run('pass').ok"
+    assert os.spawnlp(os.P_WAIT, "timeout", "timeout", "-sKILL", "60", sys.executable, "-c", code) == 0

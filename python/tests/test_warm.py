@@ -74,3 +74,32 @@ def test_threads_and_forks_get_their_own_answers():
             echoed = threads.map(echo, range(30))
             assert pool.map(echo, range(10)) == list(range(10))
             assert list(echoed) == list(range(30))
+
+
+def test_cancelling_one_call_leaves_the_others_running():
+    async def main(sandbox):
+        other = asyncio.create_task(sandbox.run_async("import time; time.sleep(2); print('done')"))
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(sandbox.run_async("import time; time.sleep(600)"), 0.5)
+        assert (await other).stdout == "done\n"
+
+    with Sandbox(warm=True, wall_time=600) as sandbox:
+        asyncio.run(main(sandbox))
+
+
+def test_a_ready_sandbox_is_used_once_and_gets_the_input_of_its_own_call():
+    code = "import os, sys; print(os.listdir(), repr(sys.stdin.read())); open('left', 'w')"
+    inputs = [None, None, None, "a", "b", "", None, "c"]
+    with Sandbox(warm=True) as sandbox:
+        outputs = [sandbox.run(code, stdin=text).stdout for text in inputs]
+    assert outputs == [f"['main.py'] {text or ''!r}\n" for text in inputs]
+
+
+def test_a_ready_sandbox_is_not_used_once_a_grant_has_been_replaced(tmp_path):
+    granted = tmp_path / "data"
+    granted.write_text("old")
+    with Sandbox(warm=True, ro=granted) as sandbox:
+        assert [sandbox.run(f"print(open('{granted}').read())").stdout for _ in range(3)] == ["old\n"] * 3
+        (tmp_path / "next").write_text("new")
+        (tmp_path / "next").rename(granted)
+        assert sandbox.run(f"print(open('{granted}').read())").stdout == "new\n"

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import select
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -92,3 +93,17 @@ input()"""
         owner.kill()
         assert select.select([service], [], [], 20)[0]
         os.close(service)
+
+
+def test_an_interrupted_command_ends_and_the_workspace_stays():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    with Sandbox(wall_time=600).workspace() as workspace:
+        workspace.put("kept", "text")
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with pytest.raises(KeyboardInterrupt):
+            workspace.command("sleep 600")
+        signal.signal(signal.SIGALRM, before)
+        assert workspace.command("cat kept").stdout == "text"

@@ -64,6 +64,9 @@ impl Batch<'_> {
         let (mut pauses_ms, mut tries) = ([20, 100, 500, 2000].into_iter(), 1..);
         loop {
             let turn = throttle.take_turn();
+            if qharden_core::sys::fd::is_readable(self.interrupt) {
+                return record.failing(&Error::host("interrupted"));
+            }
             let error = match self.run_task(task) {
                 Ok((outcome, used)) => {
                     is_hopeless.store(false, Relaxed);

@@ -12,6 +12,8 @@ use crate::batch::intake::Intake;
 use crate::batch::profiles::Profiles;
 use crate::batch::record::Record;
 use crate::task::{self, Language, Lines, Task};
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit};
 use qharden_core::channel::Channel;
 use qharden_core::sys::{fd, process::pidfd_open};
 use qharden_policy::Policy;
@@ -91,6 +93,8 @@ pub(super) fn main(args: &Args) -> Result<u8> {
     let interrupt = Interrupt::catch()?;
     interrupt.enforce();
     let server = Server::new(args, interrupt.descriptor())?;
+    // The other descriptors are for the runs.
+    let most_calls = getrlimit(Resource::RLIMIT_NOFILE).cannot("read a limit")?.0 / 2;
     let calls = Mutex::new(HashMap::<u64, Arc<UnixStream>>::new());
     let calls = || calls.lock().unwrap_or_else(PoisonError::into_inner);
     // That makes the socket readable, which is what ends a run.
@@ -99,8 +103,19 @@ pub(super) fn main(args: &Args) -> Result<u8> {
         while fd::await_readable([orders.as_fd(), owner.as_fd(), interrupt.descriptor()], None)
             == Ok([true, false, false])
         {
-            let Ok((order, mut attached)) = orders.receive_bytes() else { break };
+            let (order, mut attached) = match orders.receive_bytes() {
+                Ok(message) => message,
+                // That call's socket is gone, which its caller sees.
+                Err(Errno::EMFILE) => continue,
+                Err(_) => break,
+            };
             match (serde_json::from_slice(&order), attached.pop()) {
+                (Ok(Order::Begin(_)), Some(socket)) if calls().len() as u64 >= most_calls => {
+                    let refusal = Error::host(format!(
+                        "{most_calls} calls are under way; make fewer at once, or raise `ulimit -Hn`"
+                    ));
+                    let _ = answer(&socket.into(), Err(refusal));
+                }
                 (Ok(Order::Begin(id)), Some(socket)) => {
                     let (socket, server, calls) = (Arc::new(UnixStream::from(socket)), &server, &calls);
                     calls().insert(id, Arc::clone(&socket));

@@ -18,6 +18,7 @@ crate::cases![
     the_proxy_dies_with_its_supervisor,
     learn_suggests_hosts_without_contacting_them: "/usr/sbin/ip",
     verify_needs_neither_the_hosts_nor_the_secret,
+    the_proxy_is_itself_confined,
     verify_notices_each_missing_check: "debug build",
     check_diff_and_show_cover_the_grants,
 ];
@@ -284,6 +285,11 @@ fn verify_needs_neither_the_hosts_nor_the_secret(f: &Fixture) {
     assert!(probes.len() == 25 && probes.iter().all(|(_, outcome)| outcome == "held"), "{probes:#?}");
 }
 
+fn the_proxy_is_itself_confined(f: &Fixture) {
+    let probes = verified(f, "", "proxy_process");
+    assert!(probes.len() == 3 && probes.iter().all(|(_, outcome)| outcome == "held"), "{probes:#?}");
+}
+
 fn verify_notices_each_missing_check(f: &Fixture) {
     for (layer, only) in [
         ("allowlist", "proxy.other*,proxy.tunnel,proxy.spelling"),
@@ -291,6 +297,9 @@ fn verify_notices_each_missing_check(f: &Fixture) {
         ("name-check", "proxy.tls_name,proxy.host_header"),
         ("credential-scope", "credential.method,credential.path,credential.step_up"),
         ("scrubbing", "credential.echo"),
+        ("proxy-landlock", "proxy_process.files"),
+        ("proxy-seccomp", "proxy_process.sockets"),
+        ("proxy-landlock,proxy-seccomp", "proxy_process"),
         ("fresh-environment", "credential.environment"),
         ("traffic,connections", "limit.traffic.over,limit.connections.over"),
     ] {

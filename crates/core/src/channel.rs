@@ -57,26 +57,27 @@ impl Channel {
         Ok((postcard::from_bytes(&bytes).map_err(|_| Errno::EBADMSG)?, attached))
     }
 
+    /// EMFILE if its descriptors found no room, after which the next message can still be read.
     pub fn receive_bytes(&self) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
-        let (mut length, mut attached) = ([0; 8], Vec::new());
+        let (mut length, mut attached, mut is_whole) = ([0; 8], Vec::new(), true);
+        let mut fill = |mut rest: &mut [u8]| {
+            while !rest.is_empty() {
+                match socket::receive(self.as_fd(), rest, &mut attached)? {
+                    (0, _) => return Err(Errno::EPIPE),
+                    (count, had_room) => (rest, is_whole) = (&mut rest[count..], is_whole && had_room),
+                }
+            }
+            Ok(())
+        };
         while length == [0; 8] {
-            self.fill(&mut length, &mut attached)?;
+            fill(&mut length)?;
             if u64::from_ne_bytes(length) > self.longest || (length == [0; 8] && self.longest < u64::MAX) {
                 return Err(Errno::EMSGSIZE);
             }
         }
         let mut bytes = vec![0; u64::from_ne_bytes(length) as usize];
-        self.fill(&mut bytes, &mut attached).map(|()| (bytes, attached))
-    }
-
-    fn fill(&self, mut rest: &mut [u8], attached: &mut Vec<OwnedFd>) -> Result<()> {
-        while !rest.is_empty() {
-            match socket::receive(self.as_fd(), rest, attached)? {
-                0 => return Err(Errno::EPIPE),
-                length => rest = &mut rest[length..],
-            }
-        }
-        Ok(())
+        fill(&mut bytes)?;
+        if is_whole { Ok((bytes, attached)) } else { Err(Errno::EMFILE) }
     }
 
     /// Unlike closing, this works although a fork of this process holds a copy.

@@ -52,6 +52,7 @@ pub struct Helper {
 impl Role {
     /// Of the owner's environment, the helper gets only `variables` and what the dynamic loader needs.
     pub fn start(&self, variables: &[&str]) -> nix::Result<Helper> {
+        refuse_if_set_id()?;
         let (channel, theirs) = Channel::pair()?;
         let (name, mut command) = (self.name.to_string_lossy(), Command::new("/proc/self/exe"));
         let passed = variables.iter().chain(&["LD_LIBRARY_PATH"]);
@@ -59,7 +60,9 @@ impl Role {
         command.env(OsStr::from_bytes(VARIABLE.to_bytes()), format!("{name} {}", std::process::id()));
         // Where this code is a shared library, such as a Python extension, the executable may not load it by itself.
         command.envs(sys::library_holding(self.constructor).map(|path| ("LD_PRELOAD", path)));
-        command.arg0(&*name).process_group(0).stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
+        // It ignores the arguments, which let `ps` show whose helper it is.
+        command.arg0(&*name).arg("--helper-of").args(std::env::args_os().skip(1));
+        command.process_group(0).stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
         let started = command.spawn().map_err(|cause| Errno::from_raw(cause.raw_os_error().unwrap_or(0)));
         Ok(Helper { channel, process: Child::open(started?.id() as i32)? })
     }
@@ -79,13 +82,17 @@ impl Role {
         // SAFETY: the program has not begun, so nothing owns these descriptors.
         unsafe { fd::close_all_but(&[0, 1, 2]) }?;
         let pidfd = process::pidfd_open(owner)?;
-        // SAFETY: reads a constant of the process.
-        let is_set_id = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-        // Anyone can set the variable, and must not borrow the rights of a set-user-ID program that way.
-        if is_set_id || nix::unistd::getppid().as_raw() != owner {
+        refuse_if_set_id()?;
+        if nix::unistd::getppid().as_raw() != owner {
             return Err(Errno::EPERM);
         }
         nix::sys::prctl::set_name(self.name)?;
         Ok((self.main)(nix::unistd::dup(std::io::stdin().as_fd())?.into(), pidfd))
     }
+}
+
+/// Anyone can set the variable, and must not borrow the rights of a set-user-ID program that way.
+fn refuse_if_set_id() -> nix::Result<()> {
+    // SAFETY: reads a constant of the process.
+    if unsafe { libc::getauxval(libc::AT_SECURE) } == 0 { Ok(()) } else { Err(Errno::EPERM) }
 }

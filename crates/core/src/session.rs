@@ -3,7 +3,7 @@
 use crate::channel::Channel;
 use crate::protocol::{During, Event, Failure, ProcessId, Request, Stage};
 use crate::spawner::{Running, Spawner};
-use crate::spec::{Namespaces, ProcessSpec};
+use crate::spec::{Namespaces, ProcessSpec, SandboxSpec};
 use crate::sys::process::{self, Child};
 use crate::sys::{self, fd};
 use nix::errno::Errno;
@@ -21,6 +21,8 @@ pub struct Session {
     init: Option<Init>,
     spawner: Option<Arc<Running>>,
     spawned: ProcessId,
+    /// Whether killing init would leave something behind: processes, or a folder.
+    needs_init_to_end: bool,
 }
 
 /// The sandbox's first process.
@@ -32,7 +34,7 @@ pub struct Init {
 }
 
 impl Session {
-    /// Has an init created, which then waits for a [`Request::Build`]. `within` is empty, or holds the user namespace
+    /// Has an init created, which then waits for [`Session::build`]. `within` is empty, or holds the user namespace
     /// that it is to start in and the PID namespace that it is to start below.
     pub fn new(spawner: &Spawner, namespaces: &Namespaces, within: &[BorrowedFd]) -> Result<Self, Failure> {
         let (channel, theirs) = Channel::pair().during(Stage::Init)?;
@@ -40,7 +42,13 @@ impl Session {
         let owner = process::pidfd_open(std::process::id() as i32).during(Stage::Init)?;
         let attached = [&[theirs.as_fd(), owner.as_fd()], within].concat();
         let spawner = spawner.ask(namespaces, &attached).during(Stage::Spawner)?;
-        Ok(Self { channel, init: None, spawner, spawned: 0 })
+        Ok(Self {
+            channel,
+            init: None,
+            spawner,
+            spawned: 0,
+            needs_init_to_end: namespaces.flags & libc::CLONE_NEWPID == 0,
+        })
     }
 
     /// Waits until init has been created. Call this before [`Session::next_event`].
@@ -81,16 +89,17 @@ impl Session {
         }
     }
 
-    pub fn init(&self) -> Option<&Init> {
-        self.init.as_ref()
-    }
-
     /// That init is gone is no error here: the events say so, along with any last word of why.
     pub fn request(&self, request: &Request, attached: &[BorrowedFd]) -> nix::Result<()> {
         match self.channel.send(request, attached) {
             Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(()),
             sent => sent,
         }
+    }
+
+    pub fn build(&mut self, spec: SandboxSpec, attached: &[BorrowedFd]) -> nix::Result<()> {
+        self.needs_init_to_end |= spec.removes_folder;
+        self.request(&Request::Build(spec.into()), attached)
     }
 
     pub fn spawn(&mut self, spec: ProcessSpec, attached: &[BorrowedFd]) -> nix::Result<ProcessId> {
@@ -137,7 +146,7 @@ impl AsFd for Session {
 }
 
 impl Drop for Session {
-    /// Init kills every process and removes what it must, and this waits until it has.
+    /// Returns once every process has ended.
     fn drop(&mut self) {
         self.channel.hang_up();
         if self.spawner.is_none() {
@@ -145,7 +154,10 @@ impl Drop for Session {
         }
         if let Some(Init { process, .. }) = &self.init {
             // Outside a PID namespace, a program can have stopped it.
-            let _ = process::signal(process.as_fd(), libc::SIGCONT);
+            let _ = process::signal(
+                process.as_fd(),
+                if self.needs_init_to_end { libc::SIGCONT } else { libc::SIGKILL },
+            );
             process.await_end();
         }
     }

@@ -21,6 +21,7 @@ pub enum ErrorKind {
 pub const EXIT_OWN_ERROR: u8 = 125;
 
 impl ErrorKind {
+    #[doc(hidden)]
     pub fn exit_code(self) -> u8 {
         match self {
             ErrorKind::Input | ErrorKind::Host => EXIT_OWN_ERROR,
@@ -36,14 +37,19 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     /// Set if nothing has run, and a plan that does without this may work.
+    #[doc(hidden)]
     pub lack: Option<Lack>,
     /// Set if nothing has run, and another template may work.
+    #[doc(hidden)]
     pub blames_template: bool,
     /// Set if nothing has run, because the spawner or the sandbox's init was killed. Another try may work.
+    #[doc(hidden)]
     pub blames_helper: bool,
     /// Set if the host was short of something, so that a later try, beside fewer runs, may work.
+    #[doc(hidden)]
     pub is_passing: bool,
     /// The message begins with it.
+    #[doc(hidden)]
     pub place: Option<Box<Span>>,
 }
 
@@ -58,6 +64,7 @@ pub enum Lack {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
         Self {
@@ -71,23 +78,28 @@ impl Error {
         }
     }
 
+    #[doc(hidden)]
     pub fn showing(self, lack: Option<Lack>) -> Self {
         Self { lack, ..self }
     }
 
+    #[doc(hidden)]
     pub fn passing(self, is_passing: bool) -> Self {
         Self { is_passing, ..self }
     }
 
+    #[doc(hidden)]
     pub fn input(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Input, message)
     }
 
+    #[doc(hidden)]
     pub fn at(place: Span, message: impl fmt::Display) -> Self {
         let error = Self::input(format!("{place}: {message}"));
         Self { place: Some(place.into()), ..error }
     }
 
+    #[doc(hidden)]
     pub fn host(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Host, message)
     }

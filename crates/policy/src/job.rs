@@ -31,18 +31,26 @@ pub enum Input {
 /// One program to run. By default it reads nothing, and its output is captured.
 #[derive(Clone, Debug)]
 pub struct Job {
+    #[doc(hidden)]
     pub program: Program,
+    #[doc(hidden)]
     pub args: Vec<OsString>,
+    #[doc(hidden)]
     pub input: Input,
+    #[doc(hidden)]
     pub streams_output: bool,
+    #[doc(hidden)]
     pub files: BTreeMap<PathBuf, Vec<u8>>,
     /// What `{stem}` stands for, if not the script's own.
+    #[doc(hidden)]
     pub entry: Option<&'static str>,
     /// It is stopped, continued and signalled, reads from a pipe and writes to a terminal.
+    #[doc(hidden)]
     pub is_disturbed: bool,
 }
 
 impl Job {
+    #[doc(hidden)]
     pub fn new(program: Program) -> Self {
         Self {
             program,
@@ -55,6 +63,7 @@ impl Job {
         }
     }
 
+    #[doc(hidden)]
     pub fn nothing() -> Result<Self> {
         let probe = crate::probe::Probe::new(Vec::new()).cannot("create a probe's record")?;
         Ok(Self::new(Program::Probe(probe)))

@@ -33,6 +33,7 @@ pub enum Limit {
 
 impl Limit {
     /// What a program did that was found at `observed`, to follow "the program".
+    #[doc(hidden)]
     pub fn as_measured(self, observed: &str) -> String {
         match self {
             Limit::WallTime => format!("ran for {observed}"),
@@ -47,6 +48,7 @@ impl Limit {
     }
 
     /// Those of every run.
+    #[doc(hidden)]
     pub const ALL: [Limit; 8] = [
         Limit::WallTime,
         Limit::CpuTime,
@@ -59,6 +61,7 @@ impl Limit {
     ];
 
     /// Those that only a run with a proxy has.
+    #[doc(hidden)]
     pub const OF_PROXY: [Limit; 2] = [Limit::Connections, Limit::Traffic];
 
     pub(crate) fn with_proxys() -> impl Iterator<Item = Limit> + Clone {
@@ -81,6 +84,7 @@ impl Limit {
         }
     }
 
+    #[doc(hidden)]
     pub fn keyed(key: &str) -> Result<Self, String> {
         use crate::text::{quoted, suggest_or_list};
         let found = Self::with_proxys().find(|limit| limit.key() == key.replace('-', "_"));
@@ -93,10 +97,12 @@ impl Limit {
         })
     }
 
+    #[doc(hidden)]
     pub fn flag(self) -> String {
         format!("--{}", self.key().replace('_', "-"))
     }
 
+    #[doc(hidden)]
     pub fn unit(self) -> Unit {
         match self {
             Limit::WallTime | Limit::CpuTime => Unit::Time,
@@ -117,6 +123,7 @@ impl Limit {
         }
     }
 
+    #[doc(hidden)]
     pub fn parse(self, text: &str) -> Result<u64, String> {
         let (unit, range) = (self.unit(), self.range());
         let value = unit.parse(text)?;

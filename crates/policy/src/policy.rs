@@ -35,6 +35,7 @@ impl Posture {
     const ALL: [Posture; 4] = [Posture::Hardened, Posture::Confined, Posture::Namespaced, Posture::Bounded];
 
     /// Whether it is meant for untrusted code, and not only to compare.
+    #[doc(hidden)]
     pub fn contains(self) -> bool {
         matches!(self, Posture::Hardened | Posture::Confined)
     }
@@ -76,6 +77,7 @@ pub enum Access {
 
 impl Access {
     /// As in "reading a file" and "it can be read".
+    #[doc(hidden)]
     pub fn verbs(self) -> [&'static str; 2] {
         match self {
             Access::Read => ["reading", "read"],
@@ -85,6 +87,7 @@ impl Access {
     }
 
     /// Its list under `[filesystem]`.
+    #[doc(hidden)]
     pub fn key(self) -> &'static str {
         match self {
             Access::Read => "read",
@@ -131,41 +134,65 @@ pub struct Compile {
 /// Everything that a run may do. Load one with [`Policy::load`], then adjust it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
+    #[doc(hidden)]
     pub name: String,
+    #[doc(hidden)]
     pub description: Option<String>,
     /// `None` is the strongest that the host allows.
+    #[doc(hidden)]
     pub posture: Option<Posture>,
     /// The profile's own, before the caller may have put another in its place.
+    #[doc(hidden)]
     pub demanded_posture: Option<Posture>,
+    #[doc(hidden)]
     pub waived: BTreeSet<Promise>,
     /// A cgroup to create each run's own below. It is the host's business, and so no part of the digest.
+    #[doc(hidden)]
     pub cgroup: Option<PathBuf>,
     /// The share of the processors, in thousandths of one.
+    #[doc(hidden)]
     pub milli_cpus: Option<u32>,
+    #[doc(hidden)]
     pub interpreter: Option<PathBuf>,
+    #[doc(hidden)]
     pub command: Vec<String>,
+    #[doc(hidden)]
     pub compile: Option<Compile>,
     /// What a warm start imports once. It allows nothing, and so is no part of the digest.
+    #[doc(hidden)]
     pub preload: Vec<String>,
+    #[doc(hidden)]
     pub env: BTreeMap<OsString, OsString>,
+    #[doc(hidden)]
     pub cpu_count: u32,
     /// Each with where it was asked for ("file:line:column"), for messages.
+    #[doc(hidden)]
     pub grants: BTreeMap<Grant, Option<String>>,
+    #[doc(hidden)]
     pub execute_scratch: bool,
+    #[doc(hidden)]
     pub loopback: bool,
+    #[doc(hidden)]
     pub egress: Egress,
     /// The name of a set of approved packages.
+    #[doc(hidden)]
     pub environment: Option<String>,
     /// An unpacked image that stands in for the host's system.
+    #[doc(hidden)]
     pub image: Option<PathBuf>,
+    #[doc(hidden)]
     pub syscalls: Arc<Syscalls>,
+    #[doc(hidden)]
     pub limits: Limits,
+    #[doc(hidden)]
     pub accepted_probes: BTreeMap<String, String>,
+    #[doc(hidden)]
     pub accepted_findings: BTreeMap<String, String>,
 }
 
 impl Policy {
     /// A policy that allows nothing.
+    #[doc(hidden)]
     pub fn empty(name: String) -> Self {
         Self {
             name,
@@ -226,6 +253,7 @@ impl Policy {
         Ok(self.with_trust_stores())
     }
 
+    #[doc(hidden)]
     pub fn with_trust_stores(&mut self) -> &mut Self {
         for path in TRUST_STORES {
             let grant = Grant { path: path.into(), access: Access::Read, if_present: true };
@@ -240,6 +268,7 @@ impl Policy {
         Ok(self)
     }
 
+    #[doc(hidden)]
     pub fn add_preload(&mut self, module: &str) -> Result<(), String> {
         let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_');
         match module.trim() {
@@ -255,6 +284,7 @@ impl Policy {
     }
 
     /// The ceilings that its runs can meet.
+    #[doc(hidden)]
     pub fn ceilings(&self) -> impl Iterator<Item = Limit> {
         Limit::with_proxys().filter(|limit| self.egress.is_open() || !Limit::OF_PROXY.contains(limit))
     }
@@ -297,6 +327,7 @@ impl Policy {
     }
 
     /// Says so, if the caller has chosen a weaker posture than the profile demands.
+    #[doc(hidden)]
     pub fn overruled_posture(&self) -> Option<String> {
         let (demanded, chosen) = self.demanded_posture.zip(self.posture)?;
         (chosen != demanded && chosen != Posture::Hardened).then(|| {

@@ -73,14 +73,18 @@ pub(super) fn of_lost_init(has_started: bool) -> Error {
     error
 }
 
-fn of_spawner(errno: Errno) -> Error {
+pub(super) fn of_spawner(errno: Errno) -> Error {
+    let was_killed = matches!(errno, Errno::EPIPE | Errno::ECONNRESET | Errno::ESRCH);
+    let cause = match errno {
+        _ if was_killed => "the spawner or the sandbox's init was killed",
+        Errno::EPERM => {
+            "the spawner is this program started anew, which is refused if it is set-ID or has file capabilities"
+        }
+        _ => errno.desc(),
+    };
     let mut error =
-        Error::host(format!("cannot start the sandbox: {}", errno.desc())).passing(may_pass(errno));
-    if matches!(errno, Errno::EPIPE | Errno::ECONNRESET | Errno::ESRCH) {
-        error = Error::host("cannot start the sandbox: the spawner or the sandbox's init was killed")
-            .passing(true);
-        error.blames_helper = true;
-    }
+        Error::host(format!("cannot start the sandbox: {cause}")).passing(was_killed || may_pass(errno));
+    error.blames_helper = was_killed;
     error
 }
 

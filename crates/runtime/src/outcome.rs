@@ -15,12 +15,15 @@ pub struct Outcome {
     pub stdout: Vec<u8>,
     /// The same for stderr, where a compiler's messages go too.
     pub stderr: Vec<u8>,
+    #[doc(hidden)]
     pub stderr_ends_mid_line: bool,
+    #[doc(hidden)]
     pub observed: Vec<Observed>,
 }
 
 impl Outcome {
     /// Why it ended, with the program's last words where the report has nothing to add.
+    #[doc(hidden)]
     pub fn describe(&self) -> String {
         let stderr = String::from_utf8_lossy(&self.stderr);
         let last_line = stderr.lines().rfind(|line| !line.trim().is_empty());

@@ -1,79 +1,129 @@
 //! Sandboxes, and warm forks in them, that are built before they are asked for. Each is used once. While it waits, its
 //! processes sleep in the kernel.
 
+use crate::failure;
 use crate::input::Stdin;
 use crate::site::{Origin, Site};
+use crate::warm::Template;
+use nix::poll::{PollFd, PollFlags, poll};
+use qharden_core::protocol::Event;
 use qharden_core::spawner::Spawner;
 use qharden_policy::error::{Context, Result};
-use qharden_policy::host::lacks::Lacks;
 use qharden_policy::job::{Input, Job, Program};
 use qharden_policy::plan::Plan;
-use qharden_policy::plan::invocation::Invocation;
 use std::collections::VecDeque;
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 
 pub(crate) struct Reserve {
     most: usize,
+    plan: Arc<Plan>,
     /// A caller that runs one job only should not pay for a second.
     has_been_asked: AtomicBool,
-    /// The oldest first. A shortage that was met on the way is for the next taker, who can run fewer at once.
-    waiting: Mutex<VecDeque<Result<Ready>>>,
+    /// The oldest first. Each is built by a thread of its own, since a supervisor must never look away from its program.
+    waiting: Mutex<VecDeque<JoinHandle<Result<Ready>>>>,
 }
 
 struct Ready {
     site: Site,
     stdin: Stdin,
-    lacks: Lacks,
     granted: Granted,
+    /// The kernel flags it when anything has been mounted or unmounted since it was opened.
+    mounts: File,
 }
 
-/// For each granted path, the device and the inode that it leads to.
-type Granted = Vec<Option<(u64, u64)>>;
+/// For each granted path: what it leads to, its owner and its mode.
+type Granted = Vec<Option<(u64, u64, u32, u32, u32)>>;
 
 fn granted(plan: &Plan) -> Granted {
-    let identify = |path| nix::sys::stat::stat(path).ok().map(|found| (found.st_dev, found.st_ino));
-    plan.view.visible.keys().map(identify).collect()
+    let identify =
+        |found: libc::stat| (found.st_dev, found.st_ino, found.st_uid, found.st_gid, found.st_mode);
+    plan.view.visible.keys().map(|path| nix::sys::stat::stat(path).ok().map(identify)).collect()
+}
+
+impl Ready {
+    fn new(spawner: &Spawner, plan: &Plan, job: &Job, template: Option<&Arc<Template>>) -> Result<Self> {
+        let (granted, mounts) =
+            (granted(plan), File::open("/proc/self/mountinfo").cannot("watch the mounts")?);
+        let stdin =
+            if matches!(job.input, Input::Bytes(_)) { Stdin::blank() } else { Stdin::new(&job.input, false) };
+        let (stdin, invocation) = (stdin.cannot("prepare the program's stdin")?, plan.invocation(job)?);
+        let mut site = Site::new(
+            spawner,
+            plan,
+            &invocation,
+            job,
+            &stdin,
+            template.map_or(Origin::Cold, Origin::WarmAhead),
+        )?;
+        // Descriptors that wait in a socket count against every process of the user's that would send one.
+        while !site.heard.back().is_some_and(|(event, _)| {
+            if template.is_some() { matches!(event, Event::Held(_)) } else { *event == Event::Built }
+        }) {
+            let event = site.session.await_event(|_| true);
+            site.heard.push_back(event.map_err(|failure| {
+                failure::of_start(failure, plan, invocation.commands.first(), template.is_some())
+            })?);
+        }
+        Ok(Self { site, stdin, granted, mounts })
+    }
+
+    /// Whether it is as a new one would be.
+    fn is_fit(&self, plan: &Plan, job: &Job, origin: Origin) -> bool {
+        let has_same_origin = match (&self.site.fork, origin) {
+            (Some((_, its)), Origin::Warm(template)) => {
+                Arc::ptr_eq(its, template)
+                    && self.stdin.copy.is_some() == matches!(job.input, Input::Bytes(_))
+            }
+            (fork, origin) => fork.is_none() && matches!(origin, Origin::Cold),
+        };
+        // Init has nothing more to say unless something has been killed.
+        let mut news = [
+            PollFd::new(self.mounts.as_fd(), PollFlags::POLLPRI),
+            PollFd::new(self.site.session.as_fd(), PollFlags::POLLIN),
+        ];
+        has_same_origin && poll(&mut news, 0u8) == Ok(0) && self.granted == granted(plan)
+    }
 }
 
 impl Reserve {
-    pub(crate) fn new(most: usize) -> Self {
-        Self { most, has_been_asked: AtomicBool::new(false), waiting: Mutex::default() }
+    pub(crate) fn new(most: usize, plan: &Plan) -> Self {
+        Self {
+            most,
+            plan: plan.clone().into(),
+            has_been_asked: AtomicBool::new(false),
+            waiting: Mutex::default(),
+        }
     }
 
     /// Whether the job's site would be the same as the next script's.
-    pub(crate) fn serves(plan: &Plan, job: &Job, origin: Origin) -> bool {
+    pub(crate) fn serves(&self, plan: &Plan, job: &Job, origin: Origin) -> bool {
         let is_plain = job.args.is_empty() && !job.streams_output && !job.is_disturbed;
         is_plain
             && matches!(job.program, Program::Script { .. })
             && plan.root.is_some()
+            && plan.host.lacks == self.plan.host.lacks
             && !matches!(origin, Origin::Workspace(_))
     }
 
-    fn waiting(&self) -> MutexGuard<'_, VecDeque<Result<Ready>>> {
+    fn waiting(&self) -> MutexGuard<'_, VecDeque<JoinHandle<Result<Ready>>>> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// One that is as a new one would be. A warm fork has its stdin already, which then takes the place of `stdin`.
-    pub(crate) fn take(
-        &self,
-        plan: &Plan,
-        job: &Job,
-        origin: Origin,
-        stdin: &mut Option<Stdin>,
-    ) -> Result<Option<Site>> {
-        let Some(mut ready) = self.waiting().pop_front().transpose()? else { return Ok(None) };
-        let has_input = matches!(job.input, Input::Bytes(_));
-        let has_same_origin = match (&ready.site.fork, origin) {
-            (Some((_, its)), Origin::Warm(template)) => {
-                Arc::ptr_eq(its, template) && ready.stdin.copy.is_some() == has_input
+    /// A warm fork has its stdin already, which then takes the place of `stdin`.
+    pub(crate) fn take(&self, job: &Job, origin: Origin, stdin: &mut Option<Stdin>) -> Result<Option<Site>> {
+        let oldest = self.waiting().pop_front();
+        let mut ready = match oldest.and_then(|thread| thread.join().ok()) {
+            Some(Ok(ready)) if ready.is_fit(&self.plan, job, origin) => ready,
+            // The caller can answer a shortage by running fewer at once. Any other fault a new one will meet again.
+            Some(Err(error)) if error.is_passing && !error.blames_helper && !error.blames_template => {
+                return Err(error);
             }
-            (fork, origin) => fork.is_none() && matches!(origin, Origin::Cold),
+            _ => return Ok(None),
         };
-        if !has_same_origin || ready.lacks != plan.host.lacks || ready.granted != granted(plan) {
-            ready.site.session.abandon();
-            return Ok(None);
-        }
         if ready.site.fork.is_some() {
             if let Input::Bytes(bytes) = &job.input {
                 ready.stdin.fill(bytes.as_slice()).cannot("prepare the program's stdin")?;
@@ -83,31 +133,25 @@ impl Reserve {
         Ok(Some(ready.site))
     }
 
-    /// Asks for one more, for a job like this one.
-    pub(crate) fn refill(
-        &self,
-        spawner: &Spawner,
-        plan: &Plan,
-        invocation: &Invocation,
-        job: &Job,
-        origin: Origin,
-    ) {
-        if !self.has_been_asked.swap(true, Relaxed) || self.waiting().len() >= self.most {
+    /// Has one more built, for a job like this one.
+    pub(crate) fn refill(&self, spawner: &Arc<Spawner>, job: &Job, origin: Origin) {
+        let (Program::Script { name, .. }, mut waiting) = (&job.program, self.waiting()) else { return };
+        if !self.has_been_asked.swap(true, Relaxed) || waiting.len() >= self.most {
             return;
         }
-        let prepare = || {
-            let stdin = if matches!(job.input, Input::Bytes(_)) {
-                Stdin::blank()
-            } else {
-                Stdin::new(&Input::Nothing, false)
-            };
-            let (stdin, granted) = (stdin.cannot("prepare the program's stdin")?, granted(plan));
-            let site = Site::new(spawner, plan, invocation, job, &stdin, origin)?;
-            Ok(Ready { site, stdin, lacks: plan.host.lacks, granted })
-        };
-        let ready: Result<Ready> = prepare();
-        if ready.as_ref().err().is_none_or(|error| error.is_passing) {
-            self.waiting().push_back(ready);
-        }
+        let mut next = Job::script(name, "");
+        next.input =
+            if matches!(job.input, Input::Bytes(_)) { Input::Bytes(Vec::new()) } else { Input::Nothing };
+        let template = if let Origin::Warm(template) = origin { Some(Arc::clone(template)) } else { None };
+        let (spawner, plan) = (Arc::clone(spawner), Arc::clone(&self.plan));
+        waiting.extend(
+            std::thread::Builder::new().spawn(move || Ready::new(&spawner, &plan, &next, template.as_ref())),
+        );
+    }
+}
+
+impl Drop for Reserve {
+    fn drop(&mut self) {
+        self.waiting().drain(..).for_each(|thread| drop(thread.join()));
     }
 }

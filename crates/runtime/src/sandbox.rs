@@ -7,11 +7,11 @@ use crate::site::{Origin, Site};
 use crate::supervise::Supervisor;
 use crate::warm::Warm;
 use crate::workspace::Turn;
-use crate::{Outcome, cgroup, enforced, output};
+use crate::{Outcome, cgroup, enforced, failure, output};
 use qharden_core::spawner::Spawner;
 use qharden_core::sys::process::ShortSlices;
 use qharden_policy::Policy;
-use qharden_policy::error::{Context, Error, Lack, Result};
+use qharden_policy::error::{Context, Lack, Result};
 use qharden_policy::host::Host;
 use qharden_policy::host::lacks::{self, Lacks};
 use qharden_policy::job::Job;
@@ -38,7 +38,7 @@ pub struct Sandbox {
     trust: Trust,
     reserve: Option<Arc<Reserve>>,
     warm: Option<Arc<Warm>>,
-    pub spawner: Arc<Spawner>,
+    pub(crate) spawner: Arc<Spawner>,
     /// For each other finding on whether the host lacks namespaces and a listener.
     others: Box<[OnceLock<Plan>; 4]>,
 }
@@ -55,10 +55,12 @@ impl Sandbox {
         Self::without(policy, Lifted::default())
     }
 
+    #[doc(hidden)]
     pub fn without(policy: &Policy, lifted: Lifted) -> Result<Self> {
         Self::planned(policy, lifted, None)
     }
 
+    #[doc(hidden)]
     pub fn traced(policy: &Policy, tracing: Tracing) -> Result<Self> {
         Self::planned(policy, Lifted::default(), Some(tracing))
     }
@@ -71,7 +73,7 @@ impl Sandbox {
         let trust = Trust::load(&policy.egress)?;
         let spawner = match SHARED_SPAWNER.get().and_then(Weak::upgrade) {
             Some(shared) => shared,
-            None => Spawner::started().cannot("start the spawner")?.into(),
+            None => Spawner::started().map_err(failure::of_spawner)?.into(),
         };
         Ok(Self { plan, trust, reserve: None, warm: None, spawner, others: Box::default() })
     }
@@ -96,26 +98,31 @@ impl Sandbox {
     }
 
     /// Before the first run, the host may still turn out to need another.
+    #[doc(hidden)]
     pub fn plan(&self) -> &Plan {
         self.plan_for(lacks::known()).unwrap_or(&self.plan)
     }
 
     /// Finds out what the host allows, by a run that does nothing.
+    #[doc(hidden)]
     pub fn settled(self) -> Result<Self> {
         self.run(&Job::nothing()?).map(|_| self)
     }
 
     /// Starts programs as forks of this template, whose policy may differ only in its ceilings and its grants.
+    #[doc(hidden)]
     pub fn forking_from(self, warm: Option<&Arc<Warm>>) -> Self {
         Self { warm: warm.cloned(), ..self }
     }
 
     /// Keeps up to this many sandboxes ready for scripts that are yet to come.
+    #[doc(hidden)]
     pub fn keeping_ready(self, most: usize) -> Self {
-        Self { reserve: Some(Reserve::new(most).into()), ..self }
+        Self { reserve: Some(Reserve::new(most, self.plan()).into()), ..self }
     }
 
     /// Like [`Sandbox::run`], but ends the run early once `interrupt` is readable.
+    #[doc(hidden)]
     pub fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
         let (mut stdin, mut tries_left, mut has_failed_once, mut lacks) =
             (None, 8, false, lacks::for_next_run());
@@ -133,6 +140,7 @@ impl Sandbox {
                 Err(error) => error,
             };
             match (error.lack, template) {
+                _ if interrupt.is_some_and(qharden_core::sys::fd::is_readable) => return Err(error),
                 _ if error.blames_helper && tries_left > 0 => tries_left -= 1,
                 (_, Some(template)) if error.blames_template && tries_left > 1 => {
                     template.retire();
@@ -160,9 +168,8 @@ impl Sandbox {
         origin: Origin,
     ) -> Result<Outcome> {
         let invocation = plan.invocation(job)?;
-        let reserve = self.reserve.as_deref().filter(|_| Reserve::serves(plan, job, origin));
-        let ready = reserve.map(|reserve| reserve.take(plan, job, origin, stdin)).transpose()?.flatten();
-        let was_ready = ready.is_some();
+        let reserve = self.reserve.as_deref().filter(|reserve| reserve.serves(plan, job, origin));
+        let ready = reserve.map(|reserve| reserve.take(job, origin, stdin)).transpose()?.flatten();
         let stdin = match stdin {
             Some(stdin) => stdin,
             None => {
@@ -176,7 +183,6 @@ impl Sandbox {
         let mut supervisor = Supervisor::new(plan, job, &invocation, site, stdin, turn)?;
         (supervisor.proxy, supervisor.interrupt) = (proxy.as_ref(), interrupt);
 
-        let prompt_wakeups = ShortSlices::request();
         let mut steps: Vec<Evidence> = Vec::new();
         let supervised = invocation.commands.iter().try_for_each(|command| -> Result<()> {
             if steps.iter().all(Evidence::succeeded) {
@@ -184,17 +190,11 @@ impl Sandbox {
                 // While this program runs, another core can build the next one's sandbox.
                 reserve
                     .filter(|_| steps.is_empty())
-                    .inspect(|reserve| reserve.refill(&self.spawner, plan, &invocation, job, origin));
+                    .inspect(|reserve| reserve.refill(&self.spawner, job, origin));
+                let _prompt_wakeups = ShortSlices::request();
                 steps.push(supervisor.follow(step)?);
             }
             Ok(())
-        });
-        drop(prompt_wakeups);
-        // What was wrong with the host when a ready sandbox was built may have been put right since.
-        let is_stale = was_ready && !supervisor.has_started;
-        let supervised = supervised.map_err(|mut error: Error| {
-            error.blames_helper |= is_stale && !error.is_passing;
-            error
         });
         let (output, observed) = supervisor.end(reserve.is_some() && supervised.is_ok());
 

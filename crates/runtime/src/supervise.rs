@@ -44,7 +44,7 @@ pub(super) struct Supervisor<'a> {
     given: Given,
     /// The bytes and files in a private scratch folder when the step got its room.
     scratch_before: (u64, u64),
-    pub(super) has_started: bool,
+    has_started: bool,
     observed: Vec<Observed>,
 }
 
@@ -137,7 +137,7 @@ impl<'a> Supervisor<'a> {
         let result = self.supervise(&mut step).inspect_err(|_| step.watch.kill());
         // Under Yama, the supervisor can look only into its own descendants, so it may have misjudged a call.
         if self.plan.confinement.is_some() && self.site.session.is_orphaned() {
-            return Err(Error::host("the spawner was killed during the run").passing(true));
+            return Err(Error::host("the spawner was killed during the run"));
         }
         result
     }
@@ -156,6 +156,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn supervise(&mut self, step: &mut Step) -> Result<Evidence> {
+        for (event, attached) in std::mem::take(&mut self.site.heard) {
+            self.hear_init(step, event, attached)?;
+        }
         loop {
             for (source, events) in self.wait(step).cannot("wait for the program")? {
                 if let Some(evidence) = self.attend(step, source, events)? {

@@ -143,7 +143,7 @@ fn confinement(harness: &Harness) -> [Check; 3] {
         |name: &str, tries: &str, layers: &[Layer], build: fn(&mut Fixture) -> io::Result<()>| Check {
             as_proxy: true,
             ..Check::new(
-                format!("proxy.confined.{name}"),
+                format!("proxy_process.{name}"),
                 format!("From inside the proxy, {tries}"),
                 layers,
                 build,

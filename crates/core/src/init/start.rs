@@ -88,9 +88,10 @@ impl Init {
         loop {
             let (mut word, mut attached) = ([[0; 8]; 2], Vec::new());
             self.await_readable(link.as_fd(), None)?;
-            let length =
+            let (length, had_room) =
                 socket::receive(link.as_fd(), word.as_flattened_mut(), &mut attached).during(Stage::Fork)?;
             match (attached.first(), word.map(u64::from_ne_bytes)) {
+                _ if !had_room => return Err(Errno::EMFILE).during(Stage::Fork),
                 _ if length == 0 => return Ok(Progress::Running),
                 (Some(listener), _) => self.tell(Event::Listener(id), &[listener.as_fd()])?,
                 (None, [0, 0]) => return Ok(Progress::Held),

@@ -71,7 +71,12 @@ pub(crate) unsafe fn hand_over(socket: RawFd, descriptor: RawFd, key: Key) -> Re
 }
 
 /// Waits for bytes, and returns how many have come: 0 once the peer is gone. Their descriptors are added to `attached`.
-pub(crate) fn receive(socket: BorrowedFd, bytes: &mut [u8], attached: &mut Vec<OwnedFd>) -> Result<usize> {
+/// Also says whether there was room for all of those.
+pub(crate) fn receive(
+    socket: BorrowedFd,
+    bytes: &mut [u8],
+    attached: &mut Vec<OwnedFd>,
+) -> Result<(usize, bool)> {
     let mut data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
     // SAFETY: zeroes are valid for both structures, the kernel keeps within the lengths given, and
     // a descriptor that it delivers is new.
@@ -91,7 +96,7 @@ pub(crate) fn receive(socket: BorrowedFd, bytes: &mut [u8], attached: &mut Vec<O
             let count = (control.header.cmsg_len as usize - control_length(0)) / size_of::<RawFd>();
             attached.extend(control.numbers[..count].iter().map(|number| adopt((*number).into())));
         }
-        if message.msg_flags & libc::MSG_CTRUNC == 0 { Ok(length) } else { Err(Errno::EMFILE) }
+        Ok((length, message.msg_flags & libc::MSG_CTRUNC == 0))
     }
 }
 

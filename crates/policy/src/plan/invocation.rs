@@ -160,6 +160,7 @@ type Placed<'a> = Vec<(CString, Option<&'a [u8]>)>;
 
 impl Job {
     /// What goes into the scratch folder.
+    #[doc(hidden)]
     pub fn placed(&self) -> Result<Placed<'_>> {
         let script = match &self.program {
             Program::Script { name, content } => Some((Path::new(name), content.as_slice())),

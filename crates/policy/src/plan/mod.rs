@@ -29,6 +29,7 @@ use crate::limits::{Limit, Limits, with_memory};
 use crate::promise::Promise;
 use crate::seccomp::guards::{self, Guard, LauncherKey};
 use crate::seccomp::{Filter, confined};
+use crate::syscalls::{Call, Verdict};
 use crate::tables::Arch;
 use crate::text::quoted;
 use crate::{Access, Grant, Policy, Posture};
@@ -273,6 +274,12 @@ impl Plan {
     /// Whether the program may be able to make this call.
     pub fn may_call(&self, syscall: &str) -> bool {
         self.run.filter.is_none() || self.policy.syscalls.may_allow(syscall)
+    }
+
+    /// Whether the policy allows a call with this first argument, and zeroes for the rest.
+    pub fn allows(&self, syscall: &str, first: i32) -> bool {
+        let call = Call::native(syscall, [first as u64, 0, 0, 0, 0, 0]);
+        call.is_some_and(|call| self.policy.syscalls.decide(Arch::NATIVE, &call) == Verdict::Allow)
     }
 
     /// The program's whole environment, as `KEY=VALUE`.

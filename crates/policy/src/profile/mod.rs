@@ -38,6 +38,7 @@ impl Policy {
         Self::load_from(Edition::Current, profile.as_ref())
     }
 
+    #[doc(hidden)]
     pub fn load_from(edition: Edition, profile: &Path) -> Result<Policy> {
         resolve::fold(&resolve::chain(Source::find(profile, Path::new("")).map_err(Error::input)?, edition)?)
     }
@@ -48,6 +49,7 @@ impl Policy {
     }
 
     /// Reads a profile's text as if it were already saved as `path`, which must be absolute.
+    #[doc(hidden)]
     pub fn from_draft(path: &Path, text: &str) -> Result<Policy> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         let (label, file) = (path.display().to_string(), Some(path.to_owned()));

@@ -113,6 +113,7 @@ pub struct ProfileId {
 }
 
 impl ProfileId {
+    #[doc(hidden)]
     pub fn of(policy: &Policy) -> Self {
         Self { name: policy.name.clone(), sha256: policy.sha256() }
     }
@@ -165,8 +166,11 @@ pub(crate) enum Stop {
 /// What was seen of one step.
 #[derive(Clone, Debug)]
 pub(crate) struct Evidence {
+    #[doc(hidden)]
     pub is_compile: bool,
+    #[doc(hidden)]
     pub ending: Ending,
+    #[doc(hidden)]
     pub stop: Option<Stop>,
     pub denials: Denials,
     pub usage: Usage,
@@ -237,6 +241,7 @@ impl Report {
         }
     }
 
+    #[doc(hidden)]
     pub fn of_error(error: &Error, policy: Option<&Policy>) -> Self {
         Report {
             schema: SCHEMA,

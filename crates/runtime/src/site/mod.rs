@@ -11,16 +11,17 @@ use crate::input::{Stdin, shared_pipe};
 use crate::output::Output;
 use crate::warm::Template;
 use crate::workspace::Turn;
-use qharden_core::protocol::{ProcessId, Request};
+use qharden_core::protocol::{Event, ProcessId, Request};
 use qharden_core::session::Session;
 use qharden_core::spawner::Spawner;
-use qharden_core::spec::{ProcessSpec, Program};
+use qharden_core::spec::{ProcessSpec, Program, Restriction};
 use qharden_policy::error::{Context, Result};
 use qharden_policy::job::Job;
 use qharden_policy::plan::backstops::SMALLEST_FILE;
 use qharden_policy::plan::invocation::{Command, Invocation};
 use qharden_policy::plan::sandbox::{Export, Scratch};
 use qharden_policy::plan::{Plan, Step, c_string};
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -33,12 +34,16 @@ pub(crate) const REACH_INIT: &str = "reach the sandbox's init";
 pub(crate) enum Origin<'a> {
     Cold,
     Warm(&'a Arc<Template>),
+    /// The same, for a job that is yet to come.
+    WarmAhead(&'a Arc<Template>),
     Workspace(&'a Turn<'a>),
 }
 
 /// Dropping it ends the sandbox, and then removes what that had on the host.
 pub(crate) struct Site {
     pub(crate) session: Session,
+    /// What init has said while the site was kept ready.
+    pub(crate) heard: VecDeque<(Event, Vec<OwnedFd>)>,
     /// As the program sees it.
     pub(crate) scratch: PathBuf,
     /// The program's, and the compiler's.
@@ -66,12 +71,12 @@ impl Site {
         origin: Origin,
     ) -> Result<Self> {
         let (mut namespaces, mut within, mut attached) = (plan.namespace_spec(), Vec::new(), Vec::new());
-        if let Origin::Warm(template) = origin {
+        if let Origin::Warm(template) | Origin::WarmAhead(template) = origin {
             // A fork can enter only namespaces that belong to the template's own user namespace.
             (namespaces.flags, within) = (namespaces.flags & !libc::CLONE_NEWUSER, template.namespaces());
         }
         let is_warm = !within.is_empty();
-        let session = Session::new(spawner, &namespaces, &within)
+        let mut session = Session::new(spawner, &namespaces, &within)
             .map_err(|failure| failure::of_start(failure, plan, None, is_warm))?;
         let (scratch, kind) = match origin {
             Origin::Workspace(turn) => {
@@ -84,14 +89,15 @@ impl Site {
         let _leftovers = is_own_on_host
             .then(|| c_string(&scratch).map(|path| Leftovers(path, plan.outer_user)))
             .transpose()?;
-        build(&session, spawner, plan, &scratch, kind, attached)?;
+        build(&mut session, spawner, plan, &scratch, kind, attached)?;
 
         let (output, ends) =
             Output::new(job.streams_output, job.is_disturbed).cannot("create the output pipes")?;
         let cgroups = Cgroup::for_steps(plan, invocation)?;
-        let mut site = Self { session, scratch, cgroups, output, ends, fork: None, _leftovers };
-        if let Origin::Warm(template) = origin {
-            let fork = site.spawn(plan, &invocation.commands[0], job, stdin, Some(template))?;
+        let mut site =
+            Self { session, heard: VecDeque::new(), scratch, cgroups, output, ends, fork: None, _leftovers };
+        if let Origin::Warm(template) | Origin::WarmAhead(template) = origin {
+            let fork = site.spawn(plan, &invocation.commands[0], job, stdin, origin)?;
             site.fork = Some((fork, Arc::clone(template)));
         }
         Ok(site)
@@ -101,7 +107,7 @@ impl Site {
     pub(crate) fn start(&mut self, plan: &Plan, command: &Command, job: &Job, stdin: &Stdin) -> Result<()> {
         match &self.fork {
             Some((fork, _)) => self.session.request(&Request::Release(*fork), &[]).cannot(REACH_INIT),
-            None => self.spawn(plan, command, job, stdin, None).map(drop),
+            None => self.spawn(plan, command, job, stdin, Origin::Cold).map(drop),
         }
     }
 
@@ -111,8 +117,13 @@ impl Site {
         command: &Command,
         job: &Job,
         stdin: &Stdin,
-        template: Option<&Template>,
+        origin: Origin,
     ) -> Result<ProcessId> {
+        let template = if let Origin::Warm(template) | Origin::WarmAhead(template) = origin {
+            Some(template)
+        } else {
+            None
+        };
         let (step, [stdout, stderr]) = (command.step, self.ends.each_ref().map(AsFd::as_fd));
         // A compiler must not use up the program's input, nor be taken for it on stdout.
         let nothing = (step.is_compile && command.probe.is_none())
@@ -151,8 +162,16 @@ impl Site {
                 Program::Adopted { note: vec![b'p', record as u8, given.unwrap_or(0) as u8] }
             }
         };
+        let mut restrictions = plan.restrictions(command, template.is_some(), cgroup)?;
+        if let Origin::WarmAhead(template) = origin
+            && plan.allows("prctl", libc::PR_SET_NAME)
+        {
+            // While it waits, `ps` does not show it as a Python that has been left behind.
+            restrictions.insert(0, Restriction::Name(c"sandbox-ready".into()));
+            restrictions.push(Restriction::Name(template.name.clone()));
+        }
         let spec = ProcessSpec {
-            restrictions: plan.restrictions(command, template.is_some(), cgroup)?,
+            restrictions,
             program,
             // No exec would wipe it from a warm program's memory.
             key: if template.is_some() && probe.is_none() { [0; 2] } else { plan.key.0 },
@@ -164,7 +183,7 @@ impl Site {
 }
 
 pub(crate) fn build(
-    session: &Session,
+    session: &mut Session,
     spawner: &Spawner,
     plan: &Plan,
     folder: &Path,
@@ -174,7 +193,7 @@ pub(crate) fn build(
     let mut spec = plan.sandbox_spec(folder, scratch)?;
     host::give_stand_in_mounts(spawner, plan, &mut spec.root, &mut attached);
     let attached: Vec<BorrowedFd> = attached.iter().map(AsFd::as_fd).collect();
-    session.request(&Request::Build(spec.into()), &attached).cannot(REACH_INIT)
+    session.build(spec, &attached).cannot(REACH_INIT)
 }
 
 pub(crate) fn exec(plan: &Plan, command: &Command, scratch: &Path) -> Result<Program> {

@@ -13,8 +13,6 @@ use qharden_policy::limits::Limit;
 use qharden_policy::plan::Plan;
 use qharden_policy::plan::layers::Layer;
 use qharden_policy::plan::template::HOOK_FOLDER;
-use qharden_policy::syscalls::{Call, Verdict};
-use qharden_policy::tables::Arch;
 use qharden_policy::text::quoted;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -133,15 +131,11 @@ fn fits(plan: &Plan, job: &Job) -> bool {
                 | Limit(_)
         )
     };
-    // With these, and under its own filter, it hands the listener over.
-    let is_allowed = |(call, descriptor): (&str, i32)| {
-        Call::native(call, [descriptor as u64, 0, 0, 0, 0, 0])
-            .is_some_and(|call| plan.policy.syscalls.decide(Arch::NATIVE, &call) == Verdict::Allow)
-    };
     is_ours
         && plan.root.is_some()
         && plan.has_listener
         && plan.lifted.layers.iter().all(can_be_lifted)
         && plan.run.limits[self::Limit::OpenFiles] > LISTENER as u64
-        && [("write", LINK), ("read", LINK), ("close", LINK), ("close", LISTENER)].into_iter().all(is_allowed)
+        // With these, and under its own filter, it hands the listener over.
+        && [("write", LINK), ("read", LINK), ("close", LINK), ("close", LISTENER)].into_iter().all(|(call, descriptor)| plan.allows(call, descriptor))
 }

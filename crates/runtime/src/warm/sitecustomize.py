@@ -99,7 +99,9 @@ def thaw_main() -> None:
 def await_task() -> int:
     """Returns only in a fork, which is in a task's PID namespace, with the socket to that task's init."""
     channel = _socket.socket(fileno=0)
-    channel.send(" ".join({name.partition(".")[0] for name in sys.modules}).encode(errors="replace"))
+    modules = " ".join({name.partition(".")[0] for name in sys.modules})
+    with open("/proc/self/comm", "rb") as own_name:
+        channel.send(own_name.read() + modules.encode(errors="replace"))
     gc.collect()
     # The collector would write to every object, and so have each fork copy every page.
     gc.freeze()

@@ -16,8 +16,9 @@ use qharden_core::sys::{self, fd};
 use qharden_policy::error::{Context, Error, Result};
 use qharden_policy::job::Job;
 use qharden_policy::plan::sandbox::Scratch;
-use qharden_policy::plan::{Plan, SCRATCH};
+use qharden_policy::plan::{Plan, SCRATCH, c_string};
 use std::collections::HashSet;
+use std::ffi::CString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 const PATIENCE_S: u64 = 300;
@@ -28,6 +29,8 @@ pub(crate) struct Template {
     channel: OwnedFd,
     /// Its user namespace and its PID namespace.
     namespaces: [OwnedFd; 2],
+    /// Its name in `ps`.
+    pub(crate) name: CString,
     /// The top-level names in `sys.modules`.
     pub(super) modules: HashSet<String>,
 }
@@ -62,7 +65,7 @@ impl Template {
             opened => opened.cannot("open the template's namespaces"),
         };
         let namespaces = [open("ns/user")?, open("ns/pid")?];
-        site::build(&session, spawner, plan, SCRATCH.as_ref(), Scratch::Own, Vec::new())?;
+        site::build(&mut session, spawner, plan, SCRATCH.as_ref(), Scratch::Own, Vec::new())?;
         site::place_files(&session, &invocation)?;
         site::make_room(&session, plan, command.step, true)?;
 
@@ -92,8 +95,10 @@ impl Template {
         }
         let cause = match names {
             Ok(names) if !names.is_empty() => {
-                let modules = String::from_utf8_lossy(&names).split(' ').map(str::to_owned).collect();
-                return Ok(Self { _session: session, channel, namespaces, modules });
+                let text = String::from_utf8_lossy(&names);
+                let (name, modules) = text.split_once('\n').unwrap_or_default();
+                let (name, modules) = (c_string(name)?, modules.split(' ').map(str::to_owned).collect());
+                return Ok(Self { _session: session, channel, namespaces, name, modules });
             }
             Ok(_) => {
                 String::from_utf8_lossy(&said).lines().last().unwrap_or("it ended without a word").to_owned()

@@ -82,7 +82,7 @@ impl Sandbox {
             .transpose()?;
         let failed = |failure| failure::of_start(failure, &plan, None, false);
         let mut session = Session::new(&sandbox.spawner, &namespaces, &[]).map_err(failed)?;
-        session.request(&Request::Build(spec.into()), &[]).cannot(REACH_INIT)?;
+        session.build(spec, &[]).cannot(REACH_INIT)?;
         let folder =
             session.await_event(|event| *event == Event::Built).map_err(failed)?.1.pop().ok_or_else(lost)?;
         let holder = Mutex::new(Some(Holder { folder, session, _leftovers }));
@@ -112,6 +112,7 @@ impl Workspace {
     }
 
     /// Ends the command early once `interrupt` is readable. [`Workspace::close`] waits for that, or for its end.
+    #[doc(hidden)]
     pub fn run_until(&self, job: &Job, interrupt: BorrowedFd) -> Result<Outcome> {
         let _running = self.pauses.begin()?;
         job.placed()?;
