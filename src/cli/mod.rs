@@ -23,6 +23,7 @@ use qharden_core::spawner::Spawner;
 use qharden_policy::error::EXIT_OWN_ERROR;
 use qharden_policy::error::{Context, Result};
 use qharden_policy::text::printable;
+use qharden_runtime::Inits;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -74,7 +75,6 @@ enum Command {
 
 /// The `qharden` program.
 pub fn main() -> ExitCode {
-    qharden_core::sys::warm_heap();
     let words: Vec<OsString> = std::env::args_os().collect();
     if let Some(exit_code) = crate::verify::guest::serve_if_asked(&words) {
         return ExitCode::from(exit_code);
@@ -98,8 +98,11 @@ pub fn main() -> ExitCode {
         return ExitCode::from(own_error);
     }
     // `run` has one sandbox and little memory, so it needs no spawner but itself.
-    let _spawner =
-        qharden_runtime::share_spawner(if is_run { Spawner::for_small_owner() } else { Spawner::default() });
+    let inits = Inits::shared(if is_run { Spawner::for_small_owner() } else { Spawner::default() });
+    if matches!(&command, Command::Run(args) if args.is_usually_hardened()) {
+        inits.start_one_early();
+    }
+    qharden_core::sys::warm_heap();
     let result = match &command {
         Command::Run(args) => run::main(args, &words),
         Command::Batch(args) => batch::main(args),

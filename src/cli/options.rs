@@ -124,6 +124,10 @@ impl Overrides {
         self.env.iter().filter(|setting| !setting.as_bytes().contains(&b'='))
     }
 
+    pub(super) fn names_posture_or_cgroup(&self) -> bool {
+        self.posture.is_some() || self.cgroup.is_some() || named_cgroup().is_some()
+    }
+
     pub(super) fn names_interpreter(&self) -> bool {
         self.interpreter.is_some()
     }

@@ -8,6 +8,7 @@ use crate::explain;
 use qharden_policy::error::Result;
 use qharden_policy::job::Job;
 use qharden_policy::plan::Tracing;
+use qharden_policy::profile::resolved;
 use qharden_policy::text::{quoted, some_of};
 use qharden_policy::{Access, Policy, Posture};
 use qharden_runtime::report::{Denial, Report, Status};
@@ -45,6 +46,10 @@ pub(super) struct Args {
 }
 
 impl Args {
+    pub(super) fn is_usually_hardened(&self) -> bool {
+        !self.overrides.names_posture_or_cgroup()
+    }
+
     pub(super) fn without_options(words: &[OsString]) -> Option<Self> {
         let program = match words {
             [dashes, program @ ..] if dashes == "--" => program,
@@ -94,12 +99,17 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     written.transpose().map(|_| exit_code)
 }
 
+fn load(profile: &Path) -> Result<Policy> {
+    const BUILT_IN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/profiles"));
+    profile.to_str().and_then(|name| resolved::find(BUILT_IN, name)).map_or_else(|| Policy::load(profile), Ok)
+}
+
 /// Leaves the policy in `loaded`, for the report of a later error.
 fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result<(Sandbox, Job)> {
     let (first, rest) = args.program.split_first().expect("clap requires one");
-    let named = args.profile.as_ref().map(Policy::load).transpose()?;
+    let named = args.profile.as_deref().map(load).transpose()?;
     let (job, host_program) = program::job_for(first, is_command)?;
-    let chosen = || Policy::load(program::profile_for(&job, args.overrides.names_interpreter())?);
+    let chosen = || load(program::profile_for(&job, args.overrides.names_interpreter())?.as_ref());
     let policy = loaded.insert(named.map_or_else(chosen, Ok)?);
     args.overrides.apply(policy)?;
     if let Some(posture) = policy.posture.filter(|posture| !posture.contains())

@@ -44,11 +44,11 @@ fn few_descriptors_or_processes_mean_fewer_at_once(f: &Fixture) {
     }
 }
 
-/// Each thread's calls are counted apart, and the one worker makes them all.
+/// The calls of each thread and each process are counted apart.
 fn with_faults(f: &Fixture, fault: &str) -> Ran {
     let call = fault.split(':').next().unwrap();
     f.shell(&format!(
-        "strace -f -b execve -o /dev/null -e trace={call} -e inject={fault} qharden batch -q -j 1 tasks.jsonl"
+        "strace -f -o /dev/null -e trace={call} -e inject={fault} qharden batch -q -j 1 tasks.jsonl"
     ))
 }
 
@@ -69,7 +69,7 @@ fn a_passing_refusal_of_namespaces_does_not_last(f: &Fixture) {
             results.iter().map(|result| result["enforced"]["posture"].as_str().unwrap().to_owned()),
         )
     };
-    // Only the supervisor's thread calls `clone` more than twice, and an init's first call is its helper's.
+    // Only the spawner calls `clone` more than twice, and an init's first call is its helper's.
     assert_eq!(postures("clone:error=EPERM:when=3"), ["hardened"; 3]);
     assert_eq!(postures("clone:error=EPERM:when=3..4"), ["hardened"; 3]);
     // Refused from the start, and then no longer.

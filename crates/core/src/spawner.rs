@@ -73,7 +73,7 @@ impl Spawner {
     ) -> nix::Result<Option<Arc<Running>>> {
         if self.is_owner_small && process::has_one_thread() {
             // SAFETY: there is no other thread.
-            unsafe { create(namespaces, attached) };
+            unsafe { create(namespaces, attached, true) };
             return Ok(None);
         }
         let running = self.running()?;
@@ -94,7 +94,7 @@ fn serve(channel: Channel, owner: OwnedFd) -> i32 {
             Ok([false, true, _]) => match channel.receive() {
                 Ok((namespaces, attached)) => {
                     // SAFETY: a helper starts no thread unless its main function does.
-                    unsafe { create(&namespaces, &Vec::from_iter(attached.iter().map(AsFd::as_fd))) }
+                    unsafe { create(&namespaces, &Vec::from_iter(attached.iter().map(AsFd::as_fd)), false) }
                 }
                 Err(_) => break,
             },
@@ -113,15 +113,19 @@ fn serve(channel: Channel, owner: OwnedFd) -> i32 {
 ///
 /// # Safety
 /// The process must have no other thread, since init goes on to allocate.
-unsafe fn create(namespaces: &Namespaces, attached: &[BorrowedFd]) {
+unsafe fn create(namespaces: &Namespaces, attached: &[BorrowedFd], needs_this_core: bool) {
     let [channel, owner, within @ ..] = attached else { return };
     let start = || -> Result<(Child, OwnedFd), Failure> {
         let (gate, opener) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC).during(Stage::Init)?;
         let main = || init::main(namespaces, [*channel, *owner, gate.as_fd()]);
-        // Init makes the network namespace itself, since that is slow.
-        let flags = CloneFlags::from_bits_retain(namespaces.flags) - CloneFlags::CLONE_NEWNET;
+        // Init makes the other namespaces itself, since that is slow and nobody need wait for it.
+        let flags =
+            CloneFlags::from_bits_retain(namespaces.flags & (libc::CLONE_NEWUSER | libc::CLONE_NEWPID));
         // SAFETY: the caller's promise.
         let init = unsafe { process::spawn(within, flags, main) }.during(Stage::Clone)?;
+        if needs_this_core {
+            let _ = process::move_to_another_core(init.pid);
+        }
         if flags.contains(CloneFlags::CLONE_NEWUSER) {
             map_ids(init.pid, namespaces).during(Stage::IdMaps)?;
         }

@@ -64,7 +64,7 @@ impl std::str::FromStr for Posture {
 }
 
 /// What a grant lets the program do. Each includes reading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Access {
     /// Read files and list folders.
@@ -97,7 +97,7 @@ impl Access {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Grant {
     #[serde(serialize_with = "path_bytes")]
     pub path: PathBuf,

@@ -1,10 +1,10 @@
 //! The names and true widths of syscall arguments.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::sync::LazyLock;
 
 /// How many bits of an argument the kernel reads. The rest of the register can hold anything.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Width {
     Bits16,
     Bits32,

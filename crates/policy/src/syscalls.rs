@@ -25,14 +25,14 @@ impl Call {
 }
 
 /// A test of one argument. Ranges are unsigned and inclusive.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Test {
     OneOf { mask: u64, values: Vec<u64> },
     NoneOf { mask: u64, values: Vec<u64> },
     Range { min: u64, max: u64 },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Condition {
     pub index: u8,
     pub width: Width,
@@ -64,7 +64,7 @@ pub enum Action {
     Quiet,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
     pub action: Action,
     /// All of them must hold. None means every call.
@@ -109,7 +109,8 @@ pub enum Verdict {
     Kill,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(bound(deserialize = "'de: 'static"))]
 pub struct Syscalls {
     pub default: Refusal,
     pub errno: i32,

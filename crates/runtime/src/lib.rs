@@ -5,6 +5,7 @@ pub mod cgroup;
 mod clues;
 mod failure;
 mod identity;
+mod inits;
 mod input;
 mod notify;
 mod outcome;
@@ -22,6 +23,7 @@ mod watch;
 pub mod workers;
 mod workspace;
 
+pub use inits::Inits;
 pub use outcome::{Observed, Outcome, enforced};
-pub use sandbox::{Sandbox, share_spawner};
+pub use sandbox::Sandbox;
 pub use workspace::Workspace;

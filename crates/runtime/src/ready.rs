@@ -2,12 +2,12 @@
 //! processes sleep in the kernel.
 
 use crate::failure;
+use crate::inits::Inits;
 use crate::input::Stdin;
 use crate::site::{Origin, Site};
 use crate::warm::Template;
 use nix::poll::{PollFd, PollFlags, poll};
 use qharden_core::protocol::Event;
-use qharden_core::spawner::Spawner;
 use qharden_policy::error::{Context, Result};
 use qharden_policy::job::{Input, Job, Program};
 use qharden_policy::plan::Plan;
@@ -45,14 +45,14 @@ fn granted(plan: &Plan) -> Granted {
 }
 
 impl Ready {
-    fn new(spawner: &Spawner, plan: &Plan, job: &Job, template: Option<&Arc<Template>>) -> Result<Self> {
+    fn new(inits: &Inits, plan: &Plan, job: &Job, template: Option<&Arc<Template>>) -> Result<Self> {
         let (granted, mounts) =
             (granted(plan), File::open("/proc/self/mountinfo").cannot("watch the mounts")?);
         let stdin =
             if matches!(job.input, Input::Bytes(_)) { Stdin::blank() } else { Stdin::new(&job.input, false) };
         let (stdin, invocation) = (stdin.cannot("prepare the program's stdin")?, plan.invocation(job)?);
         let mut site = Site::new(
-            spawner,
+            inits,
             plan,
             &invocation,
             job,
@@ -134,7 +134,7 @@ impl Reserve {
     }
 
     /// Has one more built, for a job like this one.
-    pub(crate) fn refill(&self, spawner: &Arc<Spawner>, job: &Job, origin: Origin) {
+    pub(crate) fn refill(&self, inits: &Arc<Inits>, job: &Job, origin: Origin) {
         let (Program::Script { name, .. }, mut waiting) = (&job.program, self.waiting()) else { return };
         if !self.has_been_asked.swap(true, Relaxed) || waiting.len() >= self.most {
             return;
@@ -143,9 +143,9 @@ impl Reserve {
         next.input =
             if matches!(job.input, Input::Bytes(_)) { Input::Bytes(Vec::new()) } else { Input::Nothing };
         let template = if let Origin::Warm(template) = origin { Some(Arc::clone(template)) } else { None };
-        let (spawner, plan) = (Arc::clone(spawner), Arc::clone(&self.plan));
+        let (inits, plan) = (Arc::clone(inits), Arc::clone(&self.plan));
         waiting.extend(
-            std::thread::Builder::new().spawn(move || Ready::new(&spawner, &plan, &next, template.as_ref())),
+            std::thread::Builder::new().spawn(move || Ready::new(&inits, &plan, &next, template.as_ref())),
         );
     }
 }

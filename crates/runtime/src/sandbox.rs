@@ -1,5 +1,6 @@
 //! From a job to its outcome: which plan this host allows, where the job starts, and what is tried again.
 
+use crate::inits::Inits;
 use crate::input::Stdin;
 use crate::ready::Reserve;
 use crate::report::{Enforced, Evidence, ProfileId, Report};
@@ -7,8 +8,7 @@ use crate::site::{Origin, Site};
 use crate::supervise::Supervisor;
 use crate::warm::Warm;
 use crate::workspace::Turn;
-use crate::{Outcome, cgroup, enforced, failure, output};
-use qharden_core::spawner::Spawner;
+use crate::{Outcome, cgroup, enforced, output};
 use qharden_core::sys::process::ShortSlices;
 use qharden_policy::Policy;
 use qharden_policy::error::{Context, Lack, Result};
@@ -19,16 +19,7 @@ use qharden_policy::plan::layers::Lifted;
 use qharden_policy::plan::{Plan, Tracing};
 use qharden_proxy::{Proxy, Trust};
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, OnceLock, Weak};
-
-static SHARED_SPAWNER: OnceLock<Weak<Spawner>> = OnceLock::new();
-
-/// While the result is kept, every new [`Sandbox`] uses this spawner, and starts none of its own.
-pub fn share_spawner(spawner: Spawner) -> Arc<Spawner> {
-    let spawner = Arc::new(spawner);
-    SHARED_SPAWNER.get_or_init(|| Arc::downgrade(&spawner));
-    spawner
-}
+use std::sync::{Arc, OnceLock};
 
 /// A policy prepared for this host. It can run any number of jobs, from any number of threads,
 /// each in a fresh sandbox.
@@ -38,7 +29,7 @@ pub struct Sandbox {
     trust: Trust,
     reserve: Option<Arc<Reserve>>,
     warm: Option<Arc<Warm>>,
-    pub(crate) spawner: Arc<Spawner>,
+    pub(crate) inits: Arc<Inits>,
     /// For each other finding on whether the host lacks namespaces and a listener.
     others: Box<[OnceLock<Plan>; 4]>,
 }
@@ -71,11 +62,8 @@ impl Sandbox {
         let plan = Plan::new(policy, Host { cgroup, ..Host::detect()? }, lifted, tracing)?;
         plan.require_secrets()?;
         let trust = Trust::load(&policy.egress)?;
-        let spawner = match SHARED_SPAWNER.get().and_then(Weak::upgrade) {
-            Some(shared) => shared,
-            None => Spawner::started().map_err(failure::of_spawner)?.into(),
-        };
-        Ok(Self { plan, trust, reserve: None, warm: None, spawner, others: Box::default() })
+        let inits = Inits::for_new_sandbox()?;
+        Ok(Self { plan, trust, reserve: None, warm: None, inits, others: Box::default() })
     }
 
     /// Runs a job to its end. A program that fails or meets a ceiling is an `Ok`: see the report.
@@ -176,8 +164,7 @@ impl Sandbox {
                 stdin.insert(Stdin::new(&job.input, job.is_disturbed).cannot("prepare the program's stdin")?)
             }
         };
-        let site =
-            ready.map_or_else(|| Site::new(&self.spawner, plan, &invocation, job, stdin, origin), Ok)?;
+        let site = ready.map_or_else(|| Site::new(&self.inits, plan, &invocation, job, stdin, origin), Ok)?;
         let proxy = plan.has_proxy.then(|| Proxy::start(plan, &self.trust)).transpose()?;
         let turn: Option<&Turn> = if let Origin::Workspace(turn) = origin { Some(turn) } else { None };
         let mut supervisor = Supervisor::new(plan, job, &invocation, site, stdin, turn)?;
@@ -190,7 +177,7 @@ impl Sandbox {
                 // While this program runs, another core can build the next one's sandbox.
                 reserve
                     .filter(|_| steps.is_empty())
-                    .inspect(|reserve| reserve.refill(&self.spawner, job, origin));
+                    .inspect(|reserve| reserve.refill(&self.inits, job, origin));
                 let _prompt_wakeups = ShortSlices::request();
                 steps.push(supervisor.follow(step)?);
             }

@@ -7,6 +7,7 @@ use crate::spec::{Namespaces, SandboxSpec};
 use crate::sys::{self, fd, identity, mount};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, open};
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
@@ -52,6 +53,10 @@ impl Init {
         let namespaces = self.namespaces;
         let mut has_passed = false;
         let built = network::enter_after(&namespaces, || {
+            let rest = namespaces.flags & !(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET);
+            if rest != 0 {
+                unshare(CloneFlags::from_bits_retain(rest)).during(Stage::Clone)?;
+            }
             // An inherited SIG_IGN would reach the program, and for SIGCHLD would lose every exit status.
             sys::signals::reset_actions();
             self.await_readable(gate.as_fd(), None)?;

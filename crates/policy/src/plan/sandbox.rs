@@ -2,11 +2,14 @@
 
 use super::layers::Layer;
 use super::{HOST_NAME, INNER_USER, Plan, SCRATCH, c_string};
+use crate::Posture;
 use crate::egress::PROXY;
 use crate::error::Result;
+use crate::host::NOBODY;
 use landlock::{ABI, Access, AccessFs, AccessNet, Scope};
 use nix::sched::CloneFlags;
-use qharden_core::spec::{Entry, Namespaces, Node, Root, Ruleset, SandboxSpec, Slot, User};
+use nix::unistd::{getegid, geteuid};
+use qharden_core::spec::{Entry, Ids, Namespaces, Node, Root, Ruleset, SandboxSpec, Slot, User};
 use std::ffi::CString;
 use std::path::Path;
 
@@ -37,6 +40,14 @@ pub(super) fn closed_ruleset(abi: u32) -> Ruleset {
     let abi = ABI::from(abi as i32);
     let (files, network) = (AccessFs::from_all(abi).bits(), AccessNet::from_all(abi).bits());
     Ruleset { files, network, scopes: Scope::from_all(abi).bits(), rules: Vec::new() }
+}
+
+/// What [`Plan::namespace_spec`] is for nearly every plan.
+pub fn usual_namespaces() -> Namespaces {
+    let caller = Ids { user: geteuid().as_raw(), group: getegid().as_raw() };
+    let (flags, is_root) = (super::namespaces(Posture::Hardened).bits(), caller.user == 0);
+    let outside = if is_root { NOBODY } else { caller };
+    Namespaces { flags, inside: INNER_USER, outside, allows_setgroups: is_root, has_loopback: true }
 }
 
 impl Plan {

@@ -7,6 +7,7 @@ mod file;
 pub mod hazards;
 pub mod outline;
 mod resolve;
+pub mod resolved;
 pub mod rules;
 pub mod schema;
 pub mod show;

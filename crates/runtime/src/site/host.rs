@@ -1,10 +1,9 @@
 //! What the owner of a sandbox provides from the host: a place for its scratch folder, and mounts that only root can make.
 
 use crate::identity::with_file_ids;
+use crate::inits::Inits;
 use nix::fcntl::{AT_FDCWD, OFlag, openat};
 use nix::sys::stat::Mode;
-use qharden_core::session::Session;
-use qharden_core::spawner::Spawner;
 use qharden_core::spec::{self, Ids, Namespaces};
 use qharden_core::sys::{self, fd::pin, folder, mount};
 use qharden_policy::error::{Context, Error, Result};
@@ -56,7 +55,7 @@ pub(crate) fn scratch_path(plan: &Plan) -> Result<PathBuf> {
 /// Under root, adds mounts to `attached` on which `nobody` has the rights of the granted path's owner. Where the kernel
 /// or the filesystem cannot map owners, the bind stays as it is or unmapped, and init checks what is left.
 pub(super) fn give_stand_in_mounts(
-    spawner: &Spawner,
+    inits: &Inits,
     plan: &Plan,
     root: &mut spec::Root,
     attached: &mut Vec<OwnedFd>,
@@ -69,7 +68,7 @@ pub(super) fn give_stand_in_mounts(
             Entry::Vacant(slot) => {
                 let maps = Namespaces { flags: libc::CLONE_NEWUSER, inside: owner, ..plan.namespace_spec() };
                 // The spawner may be killed meanwhile.
-                slot.insert((0..3).find_map(|_| user_namespace(spawner, &maps))?)
+                slot.insert((0..3).find_map(|_| user_namespace(inits, &maps))?)
             }
         };
         let _ = mount::map_owners(tree.as_fd(), namespace.as_fd());
@@ -83,8 +82,8 @@ pub(super) fn give_stand_in_mounts(
     }
 }
 
-fn user_namespace(spawner: &Spawner, maps: &Namespaces) -> Option<OwnedFd> {
-    let mut empty = Session::new(spawner, maps, &[]).ok()?;
+fn user_namespace(inits: &Inits, maps: &Namespaces) -> Option<OwnedFd> {
+    let mut empty = inits.session(maps, &[]).ok()?;
     openat(&empty.await_init().ok()?.folder, "ns/user", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())
         .ok()
 }

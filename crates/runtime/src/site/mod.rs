@@ -7,13 +7,13 @@ pub(crate) use host::{Leftovers, scratch_path};
 
 use crate::cgroup::Cgroup;
 use crate::failure;
+use crate::inits::Inits;
 use crate::input::{Stdin, shared_pipe};
 use crate::output::Output;
 use crate::warm::Template;
 use crate::workspace::Turn;
 use qharden_core::protocol::{Event, ProcessId, Request};
 use qharden_core::session::Session;
-use qharden_core::spawner::Spawner;
 use qharden_core::spec::{ProcessSpec, Program, Restriction};
 use qharden_policy::error::{Context, Result};
 use qharden_policy::job::Job;
@@ -63,7 +63,7 @@ pub(crate) fn room_for(bytes: u64) -> (u64, u64) {
 
 impl Site {
     pub(crate) fn new(
-        spawner: &Spawner,
+        inits: &Inits,
         plan: &Plan,
         invocation: &Invocation,
         job: &Job,
@@ -76,7 +76,8 @@ impl Site {
             (namespaces.flags, within) = (namespaces.flags & !libc::CLONE_NEWUSER, template.namespaces());
         }
         let is_warm = !within.is_empty();
-        let mut session = Session::new(spawner, &namespaces, &within)
+        let mut session = inits
+            .session(&namespaces, &within)
             .map_err(|failure| failure::of_start(failure, plan, None, is_warm))?;
         let (scratch, kind) = match origin {
             Origin::Workspace(turn) => {
@@ -89,7 +90,7 @@ impl Site {
         let _leftovers = is_own_on_host
             .then(|| c_string(&scratch).map(|path| Leftovers(path, plan.outer_user)))
             .transpose()?;
-        build(&mut session, spawner, plan, &scratch, kind, attached)?;
+        build(&mut session, inits, plan, &scratch, kind, attached)?;
 
         let (output, ends) =
             Output::new(job.streams_output, job.is_disturbed).cannot("create the output pipes")?;
@@ -184,14 +185,14 @@ impl Site {
 
 pub(crate) fn build(
     session: &mut Session,
-    spawner: &Spawner,
+    inits: &Inits,
     plan: &Plan,
     folder: &Path,
     scratch: Scratch,
     mut attached: Vec<OwnedFd>,
 ) -> Result<()> {
     let mut spec = plan.sandbox_spec(folder, scratch)?;
-    host::give_stand_in_mounts(spawner, plan, &mut spec.root, &mut attached);
+    host::give_stand_in_mounts(inits, plan, &mut spec.root, &mut attached);
     let attached: Vec<BorrowedFd> = attached.iter().map(AsFd::as_fd).collect();
     session.build(spec, &attached).cannot(REACH_INIT)
 }

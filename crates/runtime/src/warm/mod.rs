@@ -5,8 +5,8 @@ mod template;
 pub(super) use template::Template;
 
 use super::Sandbox;
+use crate::inits::Inits;
 use qharden_core::restrict::{LINK, LISTENER};
-use qharden_core::spawner::Spawner;
 use qharden_policy::error::{Error, Result};
 use qharden_policy::job::{Job, Program};
 use qharden_policy::limits::Limit;
@@ -40,7 +40,7 @@ pub struct Warm {
     /// The environment of every fork.
     env: BTreeMap<OsString, OsString>,
     current: Mutex<Arc<Template>>,
-    spawner: Arc<Spawner>,
+    inits: Arc<Inits>,
 }
 
 impl Warm {
@@ -66,14 +66,8 @@ impl Warm {
         if purpose != Purpose::Scripts {
             job = job.file(hook.join("qharden_probe.py"), include_str!("qharden_probe.py"));
         }
-        let current = Mutex::new(Arc::new(Template::start(&sandbox.spawner, &plan, &job, Some(interrupt))?));
-        Ok(Arc::new(Self {
-            plan,
-            job,
-            env: policy.env.clone(),
-            current,
-            spawner: Arc::clone(&sandbox.spawner),
-        }))
+        let current = Mutex::new(Arc::new(Template::start(&sandbox.inits, &plan, &job, Some(interrupt))?));
+        Ok(Arc::new(Self { plan, job, env: policy.env.clone(), current, inits: Arc::clone(&sandbox.inits) }))
     }
 
     /// A live template for this job, or `None` if only a cold start would run it as it should be.
@@ -88,7 +82,7 @@ impl Warm {
         }
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
         if !current.is_alive() {
-            *current = Arc::new(Template::start(&self.spawner, &self.plan, &self.job, interrupt)?);
+            *current = Arc::new(Template::start(&self.inits, &self.plan, &self.job, interrupt)?);
         }
         // A cold program would import its own file, and not the module that is loaded already.
         let depth = if plan.policy.env.contains_key(OsStr::new("PYTHONPATH")) { usize::MAX } else { 1 };

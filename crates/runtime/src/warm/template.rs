@@ -1,6 +1,7 @@
 //! One running template. Dropping it ends it.
 
 use crate::failure;
+use crate::inits::Inits;
 use crate::input::shared_pipe;
 use crate::site::{self, REACH_INIT};
 use nix::errno::Errno;
@@ -10,7 +11,6 @@ use nix::sys::socket::SockType;
 use nix::sys::stat::Mode;
 use qharden_core::protocol::Event;
 use qharden_core::session::Session;
-use qharden_core::spawner::Spawner;
 use qharden_core::spec::ProcessSpec;
 use qharden_core::sys::{self, fd};
 use qharden_policy::error::{Context, Error, Result};
@@ -38,26 +38,21 @@ pub(crate) struct Template {
 impl Template {
     /// Tries again if it, or the spawner, is killed on the way.
     pub(super) fn start(
-        spawner: &Spawner,
+        inits: &Inits,
         plan: &Plan,
         job: &Job,
         interrupt: Option<BorrowedFd>,
     ) -> Result<Self> {
-        let mut tries = (0..8).map(|_| Self::try_to_start(spawner, plan, job, interrupt));
+        let mut tries = (0..8).map(|_| Self::try_to_start(inits, plan, job, interrupt));
         let is_final = |started: &Result<Self>| !started.as_ref().is_err_and(|error| error.blames_helper);
-        tries.find(is_final).unwrap_or_else(|| Self::try_to_start(spawner, plan, job, interrupt))
+        tries.find(is_final).unwrap_or_else(|| Self::try_to_start(inits, plan, job, interrupt))
     }
 
-    fn try_to_start(
-        spawner: &Spawner,
-        plan: &Plan,
-        job: &Job,
-        interrupt: Option<BorrowedFd>,
-    ) -> Result<Self> {
+    fn try_to_start(inits: &Inits, plan: &Plan, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Self> {
         let invocation = plan.invocation(job)?;
         let command = &invocation.commands[0];
         let failed = |failure| failure::of_start(failure, plan, Some(command), false);
-        let mut session = Session::new(spawner, &plan.namespace_spec(), &[]).map_err(failed)?;
+        let mut session = inits.session(&plan.namespace_spec(), &[]).map_err(failed)?;
         // Once init has its spec, it closes itself to this.
         let folder = &session.await_init().map_err(failed)?.folder;
         let open = |name| match openat(folder, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()) {
@@ -65,7 +60,7 @@ impl Template {
             opened => opened.cannot("open the template's namespaces"),
         };
         let namespaces = [open("ns/user")?, open("ns/pid")?];
-        site::build(&mut session, spawner, plan, SCRATCH.as_ref(), Scratch::Own, Vec::new())?;
+        site::build(&mut session, inits, plan, SCRATCH.as_ref(), Scratch::Own, Vec::new())?;
         site::place_files(&session, &invocation)?;
         site::make_room(&session, plan, command.step, true)?;
 

@@ -81,7 +81,7 @@ impl Sandbox {
             .then(|| c_string(&path).map(|path| Leftovers(path, plan.outer_user)))
             .transpose()?;
         let failed = |failure| failure::of_start(failure, &plan, None, false);
-        let mut session = Session::new(&sandbox.spawner, &namespaces, &[]).map_err(failed)?;
+        let mut session = sandbox.inits.session(&namespaces, &[]).map_err(failed)?;
         session.build(spec, &[]).cannot(REACH_INIT)?;
         let folder =
             session.await_event(|event| *event == Event::Built).map_err(failed)?.1.pop().ok_or_else(lost)?;

@@ -1,0 +1,149 @@
+//! The built-in profiles with their TOML already read, as the build writes them down for `qharden run`.
+//!
+//! They lack the rules' reasons and spellings, which only `profile show` and its like need.
+
+use super::builtin;
+use crate::limits::{Limit, Limits};
+use crate::syscalls::Syscalls;
+use crate::{Compile, Grant, Policy};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+/// What the built-in profiles set. A test fails if one of them comes to set more.
+#[derive(Serialize, Deserialize)]
+#[serde(bound(deserialize = "'de: 'static"))]
+struct Resolved {
+    description: Option<String>,
+    interpreter: Option<PathBuf>,
+    command: Vec<String>,
+    compile: Option<(Vec<String>, Vec<u64>)>,
+    preload: Vec<String>,
+    env: BTreeMap<OsString, OsString>,
+    cpu_count: u32,
+    grants: BTreeMap<Grant, Option<String>>,
+    execute_scratch: bool,
+    loopback: bool,
+    syscalls: Syscalls,
+    limits: Vec<u64>,
+    accepted: [BTreeMap<String, String>; 2],
+}
+
+/// A built-in profile that uses what is not written down here is left out, and so is read from its TOML.
+pub fn write_all() -> Vec<u8> {
+    let is_whole = |policy: &Policy, bytes: &'static [u8]| {
+        read(&policy.name, bytes).is_some_and(|back| {
+            back.sha256() == policy.sha256()
+                && Policy { syscalls: policy.syscalls.clone(), ..back } == *policy
+        })
+    };
+    let mut all = Vec::new();
+    for policy in builtin::names().flat_map(Policy::load) {
+        let bytes = &*write(policy.clone()).leak();
+        all.extend(is_whole(&policy, bytes).then_some((policy.name, bytes)));
+    }
+    postcard::to_stdvec(&all).unwrap_or_default()
+}
+
+/// `all` is what [`write_all`] has returned.
+pub fn find(all: &'static [u8], name: &str) -> Option<Policy> {
+    let all: Vec<(&str, &[u8])> = postcard::from_bytes(all).ok()?;
+    all.into_iter().find(|(known, _)| *known == name).and_then(|(name, bytes)| read(name, bytes))
+}
+
+fn write(policy: Policy) -> Vec<u8> {
+    let values = |limits: Limits| Vec::from_iter(Limit::with_proxys().map(|limit| limits[limit]));
+    let Policy {
+        description,
+        interpreter,
+        command,
+        preload,
+        env,
+        cpu_count,
+        grants,
+        execute_scratch,
+        loopback,
+        ..
+    } = policy;
+    let compile = policy.compile.map(|compile| (compile.command, values(compile.limits)));
+    let (syscalls, limits) = (Syscalls::clone(&policy.syscalls), values(policy.limits));
+    let accepted = [policy.accepted_probes, policy.accepted_findings];
+    let resolved = Resolved {
+        description,
+        interpreter,
+        command,
+        compile,
+        preload,
+        env,
+        cpu_count,
+        grants,
+        execute_scratch,
+        loopback,
+        syscalls,
+        limits,
+        accepted,
+    };
+    postcard::to_stdvec(&resolved).unwrap_or_default()
+}
+
+fn read(name: &str, bytes: &'static [u8]) -> Option<Policy> {
+    let limits_of = |values: Vec<u64>| {
+        let mut limits = Limits::default();
+        Limit::with_proxys().zip(values).for_each(|(limit, value)| limits.set(limit, value));
+        limits
+    };
+    let Resolved {
+        description,
+        interpreter,
+        command,
+        compile,
+        preload,
+        env,
+        cpu_count,
+        grants,
+        execute_scratch,
+        loopback,
+        syscalls,
+        limits,
+        accepted,
+    } = postcard::from_bytes(bytes).ok()?;
+    let compile = compile.map(|(command, limits)| Compile { command, limits: limits_of(limits) });
+    let ([accepted_probes, accepted_findings], syscalls, limits) =
+        (accepted, syscalls.into(), limits_of(limits));
+    let empty = Policy::empty(name.to_owned());
+    Some(Policy {
+        description,
+        interpreter,
+        command,
+        compile,
+        preload,
+        env,
+        cpu_count,
+        grants,
+        execute_scratch,
+        loopback,
+        syscalls,
+        limits,
+        accepted_probes,
+        accepted_findings,
+        ..empty
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_profile_is_there_and_means_the_same() {
+        let all = &*write_all().leak();
+        for name in builtin::names() {
+            assert_eq!(
+                find(all, name).map(|policy| policy.sha256()),
+                Some(Policy::load(name).unwrap().sha256()),
+                "{name}"
+            );
+        }
+    }
+}
