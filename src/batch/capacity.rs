@@ -11,7 +11,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 /// What the supervisor holds for a run with a few processes, and for the batch itself.
 const DESCRIPTORS_PER_RUN: u64 = 32;
 const OWN_DESCRIPTORS: u64 = 16;
-/// The supervisor's thread, init and its helper, and a sandbox that is kept ready.
+/// The supervisor's thread, its init, and a sandbox that is kept ready with its thread and its fork.
 const OWN_TASKS_PER_RUN: u64 = 5;
 /// A ceiling above this is taken to mean "no ceiling", and not that every task will come near it.
 const MOST_RECKONED: u64 = 256;

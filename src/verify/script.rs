@@ -27,7 +27,8 @@ macro_rules! arguments {
     };
 }
 arguments!(Arg => |arg| arg);
-arguments!(i32, u32, i64, u64, usize => |number| Arg::Number(number as i64));
+arguments!(i64 => Arg::Number);
+arguments!(i32, u32, u64, usize => |number| Arg::Number(number as i64));
 arguments!(&str, &Path, &PathBuf => |path| Arg::Bytes([Path::new(path).as_os_str().as_bytes(), b"\0"].concat()));
 
 /// A syscall and its arguments, as in `call!(openat(HERE, "file", O_RDONLY))`.

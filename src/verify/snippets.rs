@@ -9,7 +9,6 @@ use qharden_policy::job::{Job, Program};
 use qharden_policy::limits::Limit;
 use qharden_policy::plan::layers::Lifted;
 use qharden_policy::text::{quoted, suggest_or_list};
-use qharden_runtime;
 use qharden_runtime::report::Status;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};

@@ -69,7 +69,7 @@ fn a_passing_refusal_of_namespaces_does_not_last(f: &Fixture) {
             results.iter().map(|result| result["enforced"]["posture"].as_str().unwrap().to_owned()),
         )
     };
-    // Only the spawner calls `clone` more than twice, and an init's first call is its helper's.
+    // Only the spawner calls `clone` more than twice.
     assert_eq!(postures("clone:error=EPERM:when=3"), ["hardened"; 3]);
     assert_eq!(postures("clone:error=EPERM:when=3..4"), ["hardened"; 3]);
     // Refused from the start, and then no longer.

@@ -80,7 +80,7 @@ fn several_processes_are_started_signalled_and_awaited_each_by_itself() {
 fn a_restriction_that_fails_keeps_the_program_from_running_and_the_session_goes_on() {
     let spawner = Spawner::default();
     let mut session = session(&spawner);
-    let impossible = Restriction::Limit(libc::RLIMIT_NOFILE as u32, [2, 1]);
+    let impossible = Restriction::Limit(libc::RLIMIT_NOFILE as _, [2, 1]);
     let (_, output) = shell(&mut session, "echo ran", &[Restriction::NoNewPrivileges, impossible]);
     let failure = session.await_event(|_| false).unwrap_err();
     assert_eq!(
@@ -89,7 +89,7 @@ fn a_restriction_that_fails_keeps_the_program_from_running_and_the_session_goes_
     );
 
     let (_, output) =
-        shell(&mut session, "ulimit -n", &[Restriction::Limit(libc::RLIMIT_NOFILE as u32, [77; 2])]);
+        shell(&mut session, "ulimit -n", &[Restriction::Limit(libc::RLIMIT_NOFILE as _, [77; 2])]);
     assert_eq!(all_of(output), "77\n");
 }
 

@@ -8,13 +8,14 @@ use crate::site::{Origin, Site};
 use crate::warm::Template;
 use nix::poll::{PollFd, PollFlags, poll};
 use qharden_core::protocol::Event;
+use qharden_core::sys;
 use qharden_policy::error::{Context, Result};
 use qharden_policy::job::{Input, Job, Program};
 use qharden_policy::plan::Plan;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
@@ -23,6 +24,7 @@ pub(crate) struct Reserve {
     plan: Arc<Plan>,
     /// A caller that runs one job only should not pay for a second.
     has_been_asked: AtomicBool,
+    last_ended_at: AtomicU64,
     /// The oldest first. Each is built by a thread of its own, since a supervisor must never look away from its program.
     waiting: Mutex<VecDeque<JoinHandle<Result<Ready>>>>,
 }
@@ -95,6 +97,7 @@ impl Reserve {
             most,
             plan: plan.clone().into(),
             has_been_asked: AtomicBool::new(false),
+            last_ended_at: AtomicU64::new(0),
             waiting: Mutex::default(),
         }
     }
@@ -107,6 +110,15 @@ impl Reserve {
             && plan.root.is_some()
             && plan.host.lacks == self.plan.host.lacks
             && !matches!(origin, Origin::Workspace(_))
+    }
+
+    pub(crate) fn note_end(&self) {
+        self.last_ended_at.store(sys::now(), Relaxed);
+    }
+
+    /// Whether one job follows another too closely for a sandbox to be built between them.
+    pub(crate) fn is_busy(&self) -> bool {
+        sys::now().saturating_sub(self.last_ended_at.load(Relaxed)) < 10_000_000
     }
 
     fn waiting(&self) -> MutexGuard<'_, VecDeque<JoinHandle<Result<Ready>>>> {

@@ -170,13 +170,13 @@ impl Sandbox {
         let mut supervisor = Supervisor::new(plan, job, &invocation, site, stdin, turn)?;
         (supervisor.proxy, supervisor.interrupt) = (proxy.as_ref(), interrupt);
 
-        let mut steps: Vec<Evidence> = Vec::new();
+        let (mut steps, is_busy): (Vec<Evidence>, _) = (Vec::new(), reserve.is_some_and(Reserve::is_busy));
         let supervised = invocation.commands.iter().try_for_each(|command| -> Result<()> {
             if steps.iter().all(Evidence::succeeded) {
                 let step = supervisor.begin(command)?;
                 // While this program runs, another core can build the next one's sandbox.
                 reserve
-                    .filter(|_| steps.is_empty())
+                    .filter(|_| is_busy && steps.is_empty())
                     .inspect(|reserve| reserve.refill(&self.inits, job, origin));
                 let _prompt_wakeups = ShortSlices::request();
                 steps.push(supervisor.follow(step)?);
@@ -185,6 +185,11 @@ impl Sandbox {
         });
         let (output, observed) = supervisor.end(reserve.is_some() && supervised.is_ok());
 
+        if let Some(reserve) = reserve {
+            reserve.note_end();
+            // A caller that pauses between its jobs has had both cores for this one.
+            (!is_busy).then(|| reserve.refill(&self.inits, job, origin));
+        }
         let is_interrupted = || interrupt.is_some_and(qharden_core::sys::fd::is_readable);
         let collected = output.finish(is_interrupted).cannot("write the program's output");
         let output::Collected { captured: [stdout, stderr], stderr_ends_mid_line } =

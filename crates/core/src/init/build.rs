@@ -50,34 +50,31 @@ impl Init {
     }
 
     pub(super) fn build(&mut self, gate: OwnedFd) -> Result<(), Failure> {
-        let namespaces = self.namespaces;
-        let mut has_passed = false;
-        let built = network::enter_after(&namespaces, || {
-            let rest = namespaces.flags & !(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET);
-            if rest != 0 {
-                unshare(CloneFlags::from_bits_retain(rest)).during(Stage::Clone)?;
-            }
-            // An inherited SIG_IGN would reach the program, and for SIGCHLD would lose every exit status.
-            sys::signals::reset_actions();
-            self.await_readable(gate.as_fd(), None)?;
-            has_passed = nix::unistd::read(&gate, &mut [0]) == Ok(1);
-            let spec = self.receive_spec(has_passed)?;
-            self.enter(&spec.0, spec.1).map(|()| spec.0)
-        });
+        let unshared = self.unshare_the_rest();
+        // An inherited SIG_IGN would reach the program, and for SIGCHLD would lose every exit status.
+        sys::signals::reset_actions();
         // Init says nothing before the spawner has, and nothing at all if the spawner has died.
-        if !has_passed && nix::unistd::read(&gate, &mut [0]) != Ok(1) {
+        if nix::unistd::read(gate, &mut [0]) != Ok(1) {
             sys::process::exit(1);
         }
-        self.finish(&*built?)
-    }
-
-    fn receive_spec(&self, has_passed: bool) -> Result<(Box<SandboxSpec>, Vec<OwnedFd>), Failure> {
-        has_passed.then_some(()).ok_or(Errno::EPIPE).during(Stage::Spawner)?;
+        unshared?;
         self.await_readable(self.channel.as_fd(), None)?;
         match self.channel.receive().during(Stage::Init)? {
-            (Request::Build(spec), attached) => Ok((spec, attached)),
+            (Request::Build(spec), attached) => self.enter(&spec, attached).and_then(|()| self.finish(&spec)),
             _ => Err(Errno::EPROTO).during(Stage::Init),
         }
+    }
+
+    /// Init was born in its user namespace and its PID namespace.
+    fn unshare_the_rest(&self) -> Result<(), Failure> {
+        match self.namespaces.flags & !(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET) {
+            0 => {}
+            rest => unshare(CloneFlags::from_bits_retain(rest)).during(Stage::Clone)?,
+        }
+        if self.has(libc::CLONE_NEWNET) {
+            network::enter_new(self.namespaces.has_loopback).during(Stage::Network)?;
+        }
+        Ok(())
     }
 
     /// Fails if the owner dies or hangs up first, and with ETIMEDOUT at the deadline.
@@ -114,7 +111,6 @@ impl Init {
         fd::pin(AT_FDCWD, &spec.folder).and_then(nix::unistd::fchdir).during(Stage::Export)
     }
 
-    /// The rest belongs to the network namespace, which init is in by now.
     fn finish(&mut self, spec: &SandboxSpec) -> Result<(), Failure> {
         for (path, value) in &spec.settings {
             fd::write_file(AT_FDCWD, path.as_c_str(), value).during(Stage::Network)?;

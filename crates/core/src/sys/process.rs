@@ -129,8 +129,7 @@ struct Stack<const BYTES: usize> {
 /// Runs `body` in a child with these `clone` flags.
 ///
 /// # Safety
-/// As for [`spawn`]. With CLONE_VM, until the child has execed or exited, `body` must stay in place and this process must
-/// start no other such child. While both run, a failing call in either may overwrite the other's errno.
+/// As for [`spawn`]. CLONE_VM must come with CLONE_VFORK.
 pub(crate) unsafe fn spawn_on_spare_stack<F: FnMut() -> i32>(flags: i32, body: &mut F) -> Result<i32> {
     /// In a frame, each of its pages would be touched and so copied.
     static mut STACK: Stack<{ 1536 << 10 }> = Stack { _room: MaybeUninit::uninit() };
@@ -148,7 +147,7 @@ unsafe fn spawn_on<T, F: FnMut() -> i32>(top: *mut T, flags: i32, body: &mut F) 
 }
 
 /// The scheduler tends to queue a new child behind its parent, even with a core idle. It stays free to move back.
-pub fn move_to_another_core(child: i32) -> Result<()> {
+pub(crate) fn move_to_another_core(child: i32) -> Result<()> {
     use nix::sched::{sched_getaffinity, sched_getcpu, sched_setaffinity};
     use nix::unistd::Pid;
     let (child, allowed) = (Pid::from_raw(child), sched_getaffinity(Pid::from_raw(0))?);

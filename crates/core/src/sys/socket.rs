@@ -93,17 +93,12 @@ pub(crate) fn receive(
             }
         };
         if message.msg_controllen != 0 && control.header.cmsg_type == libc::SCM_RIGHTS {
-            let count = (control.header.cmsg_len as usize - control_length(0)) / size_of::<RawFd>();
+            let length_of_control: usize = control.header.cmsg_len as _;
+            let count = (length_of_control - control_length(0)) / size_of::<RawFd>();
             attached.extend(control.numbers[..count].iter().map(|number| adopt((*number).into())));
         }
         Ok((length, message.msg_flags & libc::MSG_CTRUNC == 0))
     }
-}
-
-/// The network namespace that a socket was made in.
-pub fn namespace_of(socket: BorrowedFd) -> Result<OwnedFd> {
-    // SAFETY: the request takes no argument and returns a new descriptor.
-    unsafe { Ok(adopt(syscall!(SYS_ioctl, socket.as_raw_fd(), libc::SIOCGSKNS, 0)?)) }
 }
 
 pub fn bring_loopback_up(socket: BorrowedFd) -> Result<()> {

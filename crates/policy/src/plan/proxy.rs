@@ -50,7 +50,7 @@ impl Plan {
             .transpose()?;
         let most_descriptors = self.host.hard_limit(Resource::RLIMIT_NOFILE);
         let mut restrictions = vec![
-            Restriction::Limit(libc::RLIMIT_NOFILE as u32, [most_descriptors; 2]),
+            Restriction::Limit(libc::RLIMIT_NOFILE as _, [most_descriptors; 2]),
             Restriction::Capabilities(Vec::new()),
             Restriction::NoNewPrivileges,
         ];

@@ -65,7 +65,7 @@ impl Plan {
         // From its filter on, a process can be sure only of the calls that carry the launcher's key. A cold one hands its
         // listener over with those, which the limit on descriptors must not get in the way of. A warm program has no key,
         // because no exec would wipe it from memory. So it sets the limit first, and init takes the listener from it.
-        let open_files = Limit(libc::RLIMIT_NOFILE as u32, [step.backstops.open_files; 2]);
+        let open_files = Limit(libc::RLIMIT_NOFILE as _, [step.backstops.open_files; 2]);
         list.push(if is_warm { open_files.clone() } else { UnblockSignals });
         list.extend(
             command.dry_filter.as_ref().map(|dry| Filter { bpf: to_bytes(dry), has_listener: false }),
