@@ -89,7 +89,9 @@ def main(runs: int) -> None:
         def check(number: int) -> None:
             code, status, exit_code = CASES[number % len(CASES)]
             result = sandbox.run(code.format(number))
-            assert (result.status, result.exit_code, result.stdout) == (status, exit_code, f"{number}\n"), result
+            assert (result.status, result.exit_code, result.stdout) == (status, exit_code, f"{number}\n"), (
+                result
+            )
 
         for part in range(10):
             done = threading.Event()
@@ -102,7 +104,10 @@ def main(runs: int) -> None:
             killer.join()
             list(threads.map(check, range(50)))
             seen.append(holdings())
-            print(f"{(part + 1) * runs // 10} runs; processes, descriptors, KiB: {seen[-1]}; killed: {dict(kills)}", flush=True)
+            print(
+                f"{(part + 1) * runs // 10} runs; processes, descriptors, KiB: {seen[-1]}; killed: {dict(kills)}",
+                flush=True,
+            )
     first, last = seen[1], seen[-1]
     assert len(kills) == 2
     assert last[0] <= first[0] + 2

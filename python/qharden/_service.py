@@ -75,7 +75,11 @@ class Service:
             try:
                 # In a session of its own, so that Ctrl-C at a prompt does not end it.
                 self._process = subprocess.Popen(
-                    words, stdin=theirs.fileno(), stdout=self._stderr, stderr=self._stderr, start_new_session=True
+                    words,
+                    stdin=theirs.fileno(),
+                    stdout=self._stderr,
+                    stderr=self._stderr,
+                    start_new_session=True,
                 )
             except OSError as cause:
                 self._orders.close()
@@ -114,7 +118,9 @@ class Service:
                     call = Call(self, number, ours)
                     self.order({"begin": number}, [theirs.fileno()])
         except OSError as cause:
-            raise self.failure() if self.is_closed() else QhardenError(f"cannot reach qharden: {cause}") from cause
+            raise (
+                self.failure() if self.is_closed() else QhardenError(f"cannot reach qharden: {cause}")
+            ) from cause
         return call
 
     def failure(self) -> QhardenError:

@@ -198,5 +198,7 @@ def test_map_holds_a_bounded_number_of_bytes_behind_a_slow_task(monkeypatch):
 
 
 def test_a_caller_that_ignores_sigterm_gets_its_result():
-    code = "import signal, qharden; signal.signal(15, signal.SIG_IGN); assert qharden.Sandbox().run('pass').ok"
+    code = (
+        "import signal, qharden; signal.signal(15, signal.SIG_IGN); assert qharden.Sandbox().run('pass').ok"
+    )
     assert os.spawnlp(os.P_WAIT, "timeout", "timeout", "-sKILL", "60", sys.executable, "-c", code) == 0

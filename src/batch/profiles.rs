@@ -59,7 +59,7 @@ impl Profiles {
         let sandbox = Sandbox::new(&choice.policy)?.settled()?;
         let obstacle = sandbox.plan().why_not_warm();
         self.warm =
-            obstacle.is_none().then(|| Warm::start(&sandbox, Purpose::Scripts, interrupt)).transpose()?;
+            obstacle.is_none().then(|| sandbox.start_template(Purpose::Scripts, interrupt)).transpose()?;
         choice.sandbox = sandbox.forking_from(self.warm.as_ref()).keeping_ready(self.ready).into();
         Ok(obstacle)
     }

@@ -102,7 +102,7 @@ impl<'a> Harness<'a> {
         if let Some(obstacle) = is_warm.then(|| sandbox.plan().why_not_warm()).flatten() {
             return Err(Error::host(format!("nothing starts warm, since {obstacle}")));
         }
-        let start = |purpose| Warm::start(&sandbox, purpose, interrupt);
+        let start = |purpose| sandbox.start_template(purpose, interrupt);
         let warm =
             if is_warm { Some([start(Purpose::Probes)?, start(Purpose::UnfilteredProbes)?]) } else { None };
         let secret = std::env::var(SECRET_VARIABLE)

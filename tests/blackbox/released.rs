@@ -65,7 +65,7 @@ fn a_changed_built_in_profile_is_a_notice(f: &Fixture) {
     }
 }
 
-/// If this fails, add the changed profiles as they were to `EARLIER` in src/profile/builtin.rs, so that stored results
+/// If this fails, add the changed profiles as they were to `EARLIER` in the policy crate's builtin.rs, so that stored results
 /// resume, and then put the new digests here.
 fn each_change_to_a_built_in_profile_leaves_its_earlier_text(f: &Fixture) {
     let digest = |name: &str| {

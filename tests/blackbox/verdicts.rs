@@ -18,6 +18,7 @@ crate::cases![
     temporary_files_that_fit_are_no_breach,
     a_programs_own_file_limit_is_not_the_ceiling,
     the_core_limit_cannot_be_lowered,
+    a_hog_among_sixty_four_is_stopped_before_it_ends: "long",
     a_mixed_set_gets_the_same_verdicts_under_load: "long",
     a_thousand_mixed_tasks_get_the_same_verdicts_under_load: "$QHARDEN_TEST_SLOW",
 ];
@@ -291,6 +292,16 @@ fn judge_mixed_tasks(f: &Fixture, serial: usize, at_once: usize) {
                 );
             }
         }
+    }
+}
+
+fn a_hog_among_sixty_four_is_stopped_before_it_ends(f: &Fixture) {
+    let code = "import time\nheld = b'x' * (64 << 20)\ntime.sleep(1)\nprint('ended')";
+    for way in ["", "--warm", "--posture confined"] {
+        let options = format!("--wall-time 5m --memory 32MiB -j 64 {way}");
+        let tasks = vec![json!({ "code": code, "meta": "memory" }); 128];
+        let ran = all_as_expected(f, &Vec::from_iter(options.split_whitespace()), tasks);
+        assert!(crate::batch::by_id(&ran.stdout).values().all(|result| result["stdout"] == ""), "{ran:#?}");
     }
 }
 

@@ -8,7 +8,7 @@ use crate::spec::{Key, Restriction, Ruleset, Slot, User};
 use crate::sys::{self, identity};
 use libc::*;
 use nix::errno::Errno;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 /// Where a process has its socket to init once `CloseDescriptors` has closed all else.
 pub const LINK: RawFd = 3;
@@ -284,6 +284,15 @@ impl Calls {
     }
 }
 
+pub(crate) fn create_ruleset(spec: &Ruleset) -> Result<OwnedFd, Failure> {
+    let ruleset = sys::landlock::create([spec.files, spec.network, spec.scopes]).during(Stage::Ruleset)?;
+    for (position, (path, rights)) in spec.rules.iter().enumerate() {
+        let file = sys::fd::pin(nix::fcntl::AT_FDCWD, path).during(Stage::Rule(position))?;
+        sys::landlock::allow_beneath(ruleset.as_fd(), file.as_fd(), *rights).during(Stage::Rule(position))?;
+    }
+    Ok(ruleset)
+}
+
 /// For a [helper](crate::helper) that has yet to start a thread: becomes `user`, and applies restrictions that need no
 /// descriptor.
 pub fn restrict_self(
@@ -291,7 +300,7 @@ pub fn restrict_self(
     ruleset: Option<&Ruleset>,
     restrictions: &[Restriction],
 ) -> Result<(), Failure> {
-    let ruleset = ruleset.map(sys::landlock::create).transpose()?;
+    let ruleset = ruleset.map(create_ruleset).transpose()?;
     identity::assume(user).during(Stage::User)?;
     let mut descriptors = Vec::from_iter(ruleset.iter().map(|ruleset| ruleset.as_raw_fd().into()));
     let added = Added { ruleset: ruleset.as_ref().map(|_| 0), count: descriptors.len(), ..Added::default() };

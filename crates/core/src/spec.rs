@@ -1,20 +1,14 @@
 //! A sandbox, and a process in it, as plain data.
 
+pub use crate::sys::Key;
+pub use crate::sys::identity::{Ids, User};
+
 use crate::probe::Op;
 use serde::{Deserialize, Serialize};
 use std::ffi::CString;
 
 /// The position of a descriptor among those that are sent along with a spec.
 pub type Slot = usize;
-
-/// A secret that the calls of a start carry in two unused registers, so that a filter can admit them under any policy.
-pub type Key = [u64; 2];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Ids {
-    pub user: u32,
-    pub group: u32,
-}
 
 /// The part of a sandbox that is fixed when its init is created. It is apart from the rest so that it can be made early.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,17 +53,6 @@ pub struct Ruleset {
     pub network: u64,
     pub scopes: u64,
     pub rules: Vec<(CString, u64)>,
-}
-
-/// Whom init becomes, and so every process of the sandbox.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct User {
-    pub ids: Ids,
-    pub drops_groups: bool,
-    /// Keeps CAP_DAC_OVERRIDE.
-    pub passes_modes: bool,
-    /// Whether other processes of that user may look into init.
-    pub is_dumpable: bool,
 }
 
 /// The files that the sandbox sees.

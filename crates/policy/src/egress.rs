@@ -49,7 +49,7 @@ impl Egress {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Secret {
     Variable(String),
-    File(#[serde(serialize_with = "crate::policy::path_bytes")] PathBuf),
+    File(#[serde(serialize_with = "crate::text::path_bytes")] PathBuf),
 }
 
 impl std::fmt::Display for Secret {

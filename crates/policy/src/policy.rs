@@ -99,18 +99,11 @@ impl Access {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Grant {
-    #[serde(serialize_with = "path_bytes")]
+    #[serde(serialize_with = "crate::text::path_bytes")]
     pub path: PathBuf,
     pub access: Access,
     /// Skipped where it does not exist. Its last component may end in `*`.
     pub if_present: bool,
-}
-
-pub(crate) fn path_bytes<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    match path.to_str() {
-        Some(text) => serializer.serialize_str(text),
-        None => serializer.serialize_bytes(path.as_os_str().as_bytes()),
-    }
 }
 
 /// Where the common systems keep the authorities that a TLS client trusts.

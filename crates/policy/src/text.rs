@@ -78,6 +78,16 @@ pub fn toml_string(text: &str) -> String {
     escape_json(&serde_json::Value::from(text).to_string())
 }
 
+pub(crate) fn path_bytes<S: serde::Serializer>(
+    path: &std::path::Path,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    match path.to_str() {
+        Some(text) => serializer.serialize_str(text),
+        None => serializer.serialize_bytes(path.as_os_str().as_encoded_bytes()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

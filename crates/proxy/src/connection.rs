@@ -1,18 +1,27 @@
 //! One connection from the program: each request is routed, checked, and passed on with its answer.
 
 use super::broker::Broker;
+use super::gate::Gate;
 use super::http::{self, Framing, Head};
+use super::meter::{Meter, Seat};
 use super::refusal::Refusal;
 use super::scrub::Scrubber;
-use super::server::{Seat, Server};
 use super::wire::{Socket, Stream, Wire};
 use super::{Event, tunnel};
 use qharden_policy::egress::PROXY;
 use qharden_policy::endpoint::Endpoint;
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
+
+/// What all connections share.
+pub(super) struct Server {
+    pub(super) gate: Gate,
+    pub(super) brokers: BTreeMap<String, Broker>,
+    pub(super) meter: Meter,
+}
 
 /// Why a connection ends.
 enum End {
@@ -55,9 +64,9 @@ struct Connection {
     wants_head: bool,
 }
 
-pub(super) fn serve(seat: Seat, client: TcpStream) {
-    let (server, seat) = (seat.0, Arc::new(seat));
-    let client = Wire::new(Stream::Plain(Socket::new(server, client, None)));
+pub(super) fn serve(server: &'static Server, seat: Seat, client: TcpStream) {
+    let seat = Arc::new(seat);
+    let client = Wire::new(Stream::Plain(Socket::new(&server.meter, client, None)));
     let mut connection = Connection { seat, server, client, tunnel: None, upstream: None, wants_head: false };
     let ending = std::iter::repeat_with(|| connection.next_request()).find_map(Result::err);
     if let Some(End::Answering(refusal)) = ending {
@@ -69,7 +78,7 @@ pub(super) fn serve(seat: Seat, client: TcpStream) {
 impl Connection {
     fn refuse(&mut self, refusal: Refusal, answer: &[u8]) {
         self.upstream = None;
-        refusal.denial.into_iter().for_each(|denial| self.server.tell(Event::Refused(*denial)));
+        refusal.denial.into_iter().for_each(|denial| self.server.meter.tell(Event::Refused(*denial)));
         // Closing with bytes unread would reset the connection before the answer is read.
         let stream = Arc::clone(&self.client.socket().stream);
         let _ = self.client.send(answer).and_then(|()| stream.shutdown(Shutdown::Write));
@@ -168,8 +177,11 @@ impl Connection {
     }
 
     fn dial(&self, route: &Route) -> Result<Wire, Refusal> {
-        let socket =
-            Socket::new(self.server, self.server.gate.dial(&route.endpoint)?, Some(self.client.socket()));
+        let socket = Socket::new(
+            &self.server.meter,
+            self.server.gate.dial(&route.endpoint)?,
+            Some(self.client.socket()),
+        );
         Ok(Wire::new(match route.broker {
             Some(broker) => broker.secure(socket)?,
             None => Stream::Plain(socket),

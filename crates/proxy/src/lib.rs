@@ -8,6 +8,7 @@ mod connection;
 mod gate;
 pub mod http;
 mod location;
+mod meter;
 mod refusal;
 pub(crate) mod scrub;
 mod server;

@@ -1,7 +1,7 @@
 //! TLS through CONNECT. The proxy reads the name in the first message, and nothing after it.
 
 use super::http::invalid;
-use super::server::Seat;
+use super::meter::Seat;
 use super::wire::Wire;
 use std::io::{self, BufRead};
 use std::net::Shutdown;
@@ -46,7 +46,7 @@ pub(super) fn relay(seat: &Arc<Seat>, client: &mut Wire, mut upstream: Wire) -> 
         let _ = to.stream.shutdown(how);
     }
     let (seat, inward, outward) = (Arc::clone(seat), client.socket().clone(), upstream.socket().clone());
-    super::server::detach(move || {
+    super::meter::detach(move || {
         one_way(&mut upstream, inward);
         drop(seat);
     })?;

@@ -1,6 +1,6 @@
 //! The proxy's sockets: counted where they lead outside, and abandoned once their client has left.
 
-use super::server::Server;
+use super::meter::Meter;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -17,19 +17,19 @@ const MOST_PIPES: usize = 2;
 #[derive(Clone)]
 pub(super) struct Socket {
     pub(super) stream: Arc<TcpStream>,
-    server: &'static Server,
+    meter: &'static Meter,
     /// For a socket that leads outside, the client that it is for.
     client: Option<Arc<TcpStream>>,
 }
 
 impl Socket {
-    pub(super) fn new(server: &'static Server, stream: TcpStream, client: Option<&Socket>) -> Self {
+    pub(super) fn new(meter: &'static Meter, stream: TcpStream, client: Option<&Socket>) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { stream: stream.into(), server, client: client.map(|client| Arc::clone(&client.stream)) }
+        Self { stream: stream.into(), meter, client: client.map(|client| Arc::clone(&client.stream)) }
     }
 
     fn charge(&self, bytes: usize) -> io::Result<()> {
-        self.client.as_ref().map_or(Ok(()), |_| self.server.charge(bytes))
+        self.client.as_ref().map_or(Ok(()), |_| self.meter.charge(bytes))
     }
 
     /// A client that has only closed its writing side gets a little longer.
@@ -55,10 +55,10 @@ impl Socket {
         while left > 0 {
             self.await_bytes()?;
             let wanted = left.min(PIPE as u64) as usize;
-            let length = match self.server.pipes.take() {
+            let length = match PIPES.take() {
                 Some(pipe) => {
                     let moved = self.splice(&pipe, to, wanted);
-                    self.server.pipes.give_back(moved.is_ok().then_some(pipe));
+                    PIPES.give_back(moved.is_ok().then_some(pipe));
                     moved?
                 }
                 None => {
@@ -108,8 +108,9 @@ impl Write for Socket {
 type Pipe = (OwnedFd, OwnedFd);
 
 /// Pipes through which bytes pass from socket to socket uncopied: the idle ones, and how many are in use.
-#[derive(Default)]
-pub(super) struct Pipes(Mutex<(Vec<Pipe>, usize)>);
+struct Pipes(Mutex<(Vec<Pipe>, usize)>);
+
+static PIPES: Pipes = Pipes(Mutex::new((Vec::new(), 0)));
 
 impl Pipes {
     fn take(&self) -> Option<Pipe> {

@@ -4,10 +4,9 @@ use crate::inits::Inits;
 use crate::input::Stdin;
 use crate::ready::Reserve;
 use crate::report::{Enforced, Evidence, ProfileId, Report};
-use crate::site::{Origin, Site};
+use crate::site::{Origin, Site, Turn};
 use crate::supervise::Supervisor;
-use crate::warm::Warm;
-use crate::workspace::Turn;
+use crate::warm::{Purpose, Warm};
 use crate::{Outcome, cgroup, enforced, output};
 use qharden_core::sys::process::ShortSlices;
 use qharden_policy::Policy;
@@ -95,6 +94,12 @@ impl Sandbox {
     #[doc(hidden)]
     pub fn settled(self) -> Result<Self> {
         self.run(&Job::nothing()?).map(|_| self)
+    }
+
+    /// It must be settled, and its plan have no [`Plan::why_not_warm`].
+    #[doc(hidden)]
+    pub fn start_template(&self, purpose: Purpose, interrupt: BorrowedFd) -> Result<Arc<Warm>> {
+        Warm::start(self.plan(), &self.inits, purpose, interrupt)
     }
 
     /// Starts programs as forks of this template, whose policy may differ only in its ceilings and its grants.

@@ -5,9 +5,10 @@ use super::clues::Remains;
 use super::input::Stdin;
 use super::notify::Notified;
 use super::output::{Output, STDERR, STDOUT};
-use super::site::{self, REACH_INIT, Site};
+use super::pauses::Pauses;
+use super::requests::{self, REACH_INIT};
+use super::site::{Site, Turn};
 use super::watch::{Given, Handles, Watch};
-use super::workspace::{Pauses, Turn};
 use super::{Observed, failure};
 use crate::report::{Breach, Clue, Evidence, Stop, denials};
 use crate::trace::{self, Tracer};
@@ -94,7 +95,9 @@ impl<'a> Supervisor<'a> {
             proxy: None,
             interrupt: None,
             pauses: turn.map(|turn| turn.pauses),
-            handles: Handles::with_scratch(turn.map(Turn::folder).transpose()?),
+            handles: Handles::with_scratch(
+                turn.map(|turn| turn.folder.try_clone()).transpose().cannot("open the workspace")?,
+            ),
             scratch_before: (0, 0),
             has_started: false,
             observed: Vec::new(),
@@ -122,9 +125,9 @@ impl<'a> Supervisor<'a> {
         match self.handles.scratch.as_ref().filter(|_| self.given.shares_disk && plan.root.is_some()) {
             Some(folder) => self.scratch_before = sys::folder::usage(folder.as_fd()).cannot(MEASURE)?,
             None if self.given.placed.is_empty() => {}
-            None => site::place_files(&self.site.session, self.invocation)?,
+            None => requests::place_files(&self.site.session, self.invocation)?,
         }
-        site::make_room(&self.site.session, plan, command.step, !self.given.shares_disk)?;
+        requests::make_room(&self.site.session, plan, command.step, !self.given.shares_disk)?;
         self.site.start(plan, command, self.job, self.stdin)?;
         self.site.output.begin_step(command.step.limits[Limit::Output]);
         let notified = Notified::new(plan, command, self.site.scratch.clone());

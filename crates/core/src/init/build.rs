@@ -2,7 +2,7 @@
 
 use super::{Init, network, root};
 use crate::protocol::{During, Event, Failure, Request, Stage};
-use crate::restrict::LISTENER;
+use crate::restrict::{LISTENER, create_ruleset};
 use crate::spec::{Namespaces, SandboxSpec};
 use crate::sys::{self, fd, identity, mount};
 use nix::errno::Errno;
@@ -103,7 +103,7 @@ impl Init {
         if spec.counts_writes {
             self.writes = open(c"/proc/self/io", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok();
         }
-        self.ruleset = spec.ruleset.as_ref().map(sys::landlock::create).transpose()?;
+        self.ruleset = spec.ruleset.as_ref().map(create_ruleset).transpose()?;
         let mut builder = root::Builder::open(&spec.root, attached, self.ruleset.as_ref())?;
         identity::assume(&spec.user).during(Stage::User)?;
         self.to_remove = spec.removes_folder.then(|| spec.folder.clone());

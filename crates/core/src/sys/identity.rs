@@ -4,13 +4,30 @@
 //! `clone` those threads do not exist.
 
 use super::syscall;
-use crate::spec::{Ids, User};
 use nix::Result;
+use serde::{Deserialize, Serialize};
 
 pub const VERSION_3: u32 = 0x2008_0522;
 const CAP_DAC_OVERRIDE: u32 = 1;
 const CAP_FOWNER: u32 = 3;
 const CAP_SETPCAP: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ids {
+    pub user: u32,
+    pub group: u32,
+}
+
+/// Whom init becomes, and so every process of the sandbox.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct User {
+    pub ids: Ids,
+    pub drops_groups: bool,
+    /// Keeps CAP_DAC_OVERRIDE.
+    pub passes_modes: bool,
+    /// Whether other processes of that user may look into init.
+    pub is_dumpable: bool,
+}
 
 pub(crate) fn assume(user: &User) -> Result<()> {
     if user.drops_groups {

@@ -1,11 +1,8 @@
 //! Building a Landlock ruleset.
 
-use super::{adopt, fd, syscall};
-use crate::protocol::{During, Failure, Stage};
-use crate::spec::Ruleset;
+use super::{adopt, syscall};
 use nix::errno::Errno;
-use nix::fcntl::AT_FDCWD;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 pub(crate) const PATH_BENEATH: i32 = 1;
 
@@ -25,19 +22,7 @@ pub fn allow_beneath(ruleset: BorrowedFd, path: BorrowedFd, rights: u64) -> Resu
 }
 
 /// The kernel refuses a right that it does not know, so nothing is left out in silence.
-pub(crate) fn create(spec: &Ruleset) -> Result<OwnedFd, Failure> {
-    let handled = [spec.files, spec.network, spec.scopes];
+pub(crate) fn create(handled: [u64; 3]) -> Result<OwnedFd, Errno> {
     // SAFETY: `handled` has the layout of landlock_ruleset_attr, and the result is a new descriptor.
-    let ruleset = unsafe {
-        adopt(
-            syscall!(SYS_landlock_create_ruleset, handled.as_ptr(), size_of_val(&handled), 0)
-                .during(Stage::Ruleset)?,
-        )
-    };
-    for (position, (path, rights)) in spec.rules.iter().enumerate() {
-        let allowed =
-            fd::pin(AT_FDCWD, path).and_then(|file| allow_beneath(ruleset.as_fd(), file.as_fd(), *rights));
-        allowed.during(Stage::Rule(position))?;
-    }
-    Ok(ruleset)
+    unsafe { Ok(adopt(syscall!(SYS_landlock_create_ruleset, handled.as_ptr(), size_of_val(&handled), 0)?)) }
 }

@@ -16,6 +16,9 @@ pub mod writes;
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
+/// A secret that the calls of a start carry in two unused registers, so that a filter can admit them under any policy.
+pub type Key = [u64; 2];
+
 /// A raw system call whose arguments are widened to registers and whose -1 becomes an `Err`.
 macro_rules! syscall {
     ($number:ident $(, $argument:expr)* $(,)?) => {

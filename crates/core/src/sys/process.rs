@@ -1,7 +1,6 @@
 //! Starting, waiting for and signalling processes.
 
-use super::{adopt, fd, syscall};
-use crate::spec::Key;
+use super::{Key, adopt, fd, syscall};
 use nix::Result;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};

@@ -1,7 +1,6 @@
 //! Messages with descriptors, and the loopback interface.
 
-use super::{adopt, syscall};
-use crate::spec::Key;
+use super::{Key, adopt, syscall};
 use nix::Result;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};

@@ -108,3 +108,8 @@ pub(super) fn for_step(limits: &Limits, setting: &Setting, weaker: &mut Vec<Stri
         deadline_ms: limits[Limit::WallTime] + 1000,
     }
 }
+
+/// Room for so many bytes, and for as many files as those are charged for.
+pub fn room_for(bytes: u64) -> (u64, u64) {
+    (bytes, bytes / SMALLEST_FILE)
+}

@@ -10,7 +10,7 @@ const ABI_WITH_SCOPES: u32 = 6;
 /// The broker listens with this as it binds, and a socket is charged for all that its backlog can hold.
 pub const BACKLOG: u64 = 32;
 
-/// What the supervisor is asked to do or to decide. See `launch/broker`.
+/// What the supervisor is asked to do or to decide. The runtime's `broker` answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Errand {
     /// Change a file's mode, owner, times or length, if it is the run's to change.

@@ -4,7 +4,6 @@ mod template;
 
 pub(super) use template::Template;
 
-use super::Sandbox;
 use crate::inits::Inits;
 use qharden_core::restrict::{LINK, LISTENER};
 use qharden_policy::error::{Error, Result};
@@ -44,9 +43,13 @@ pub struct Warm {
 }
 
 impl Warm {
-    /// The sandbox must be settled, and its plan have no [`Plan::why_not_warm`].
-    pub fn start(sandbox: &Sandbox, purpose: Purpose, interrupt: BorrowedFd) -> Result<Arc<Self>> {
-        let policy = &sandbox.plan().policy;
+    pub(crate) fn start(
+        plan: &Plan,
+        inits: &Arc<Inits>,
+        purpose: Purpose,
+        interrupt: BorrowedFd,
+    ) -> Result<Arc<Self>> {
+        let policy = &plan.policy;
         let program = policy.interpreter.as_deref().and_then(Path::file_name).unwrap_or_default();
         if !program.as_encoded_bytes().starts_with(b"python") || policy.compile.is_some() {
             return Err(Error::input(format!(
@@ -54,7 +57,7 @@ impl Warm {
                 quoted(policy.name())
             )));
         }
-        let plan = sandbox.plan().for_template(purpose != Purpose::UnfilteredProbes)?;
+        let plan = plan.for_template(purpose != Purpose::UnfilteredProbes)?;
         let hook = Path::new(HOOK_FOLDER);
         let mut job = Job::script(
             SCRIPT,
@@ -66,8 +69,8 @@ impl Warm {
         if purpose != Purpose::Scripts {
             job = job.file(hook.join("qharden_probe.py"), include_str!("qharden_probe.py"));
         }
-        let current = Mutex::new(Arc::new(Template::start(&sandbox.inits, &plan, &job, Some(interrupt))?));
-        Ok(Arc::new(Self { plan, job, env: policy.env.clone(), current, inits: Arc::clone(&sandbox.inits) }))
+        let current = Mutex::new(Arc::new(Template::start(inits, &plan, &job, Some(interrupt))?));
+        Ok(Arc::new(Self { plan, job, env: policy.env.clone(), current, inits: Arc::clone(inits) }))
     }
 
     /// A live template for this job, or `None` if only a cold start would run it as it should be.

@@ -3,7 +3,7 @@
 use crate::failure;
 use crate::inits::Inits;
 use crate::input::shared_pipe;
-use crate::site::{self, REACH_INIT};
+use crate::requests::{self, REACH_INIT};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -60,14 +60,14 @@ impl Template {
             opened => opened.cannot("open the template's namespaces"),
         };
         let namespaces = [open("ns/user")?, open("ns/pid")?];
-        site::build(&mut session, inits, plan, SCRATCH.as_ref(), Scratch::Own, Vec::new())?;
-        site::place_files(&session, &invocation)?;
-        site::make_room(&session, plan, command.step, true)?;
+        requests::build(&mut session, inits, plan, SCRATCH.as_ref(), Scratch::Own, Vec::new())?;
+        requests::place_files(&session, &invocation)?;
+        requests::make_room(&session, plan, command.step, true)?;
 
         let (channel, theirs) = sys::socket::pair(SockType::SeqPacket).cannot("create a socket")?;
         let (output, writer) = shared_pipe().cannot("create a pipe")?;
         let (restrictions, program) =
-            (plan.restrictions(command, false, None)?, site::exec(plan, command, SCRATCH.as_ref())?);
+            (plan.restrictions(command, false, None)?, requests::exec(plan, command, SCRATCH.as_ref())?);
         let spec = ProcessSpec { restrictions, program, key: plan.key.0, deadline_ms: None, lingers: false };
         session.spawn(spec, &[theirs.as_fd(), writer.as_fd(), writer.as_fd()]).cannot(REACH_INIT)?;
         drop((theirs, writer));

@@ -1,12 +1,12 @@
 //! Several commands over one scratch folder. Each is an ordinary run. An idle sandbox, the *holder*, keeps the folder.
 
 mod folder;
-mod pauses;
-
-pub(super) use pauses::Pauses;
 
 use crate::failure;
-use crate::site::{self, Leftovers, Origin, REACH_INIT};
+use crate::pauses::{self, Pauses};
+use crate::provide::{Leftovers, scratch_path};
+use crate::requests::REACH_INIT;
+use crate::site::{Origin, Turn};
 use crate::{Outcome, Sandbox};
 use folder::Folder;
 use qharden_core::protocol::{Event, Request};
@@ -14,6 +14,7 @@ use qharden_core::session::Session;
 use qharden_policy::error::{Context, Error, Result};
 use qharden_policy::job::{Job, Program};
 use qharden_policy::limits::Limit;
+use qharden_policy::plan::backstops::room_for;
 use qharden_policy::plan::{Plan, c_string};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -49,31 +50,13 @@ struct Holder {
     _leftovers: Option<Leftovers>,
 }
 
-/// One command's use of its workspace.
-pub struct Turn<'a> {
-    workspace: &'a Workspace,
-    pub path: &'a Path,
-    pub(crate) pauses: &'a Pauses,
-}
-
-impl Turn<'_> {
-    /// With a private root, a mount of the folder for the command's sandbox.
-    pub fn mount(&self) -> Result<Option<OwnedFd>> {
-        self.workspace.plan.root.as_ref().map(|_| self.workspace.ask_holder(Request::Share(0))).transpose()
-    }
-
-    pub fn folder(&self) -> Result<OwnedFd> {
-        self.workspace.with_folder(|folder| folder.top.try_clone_to_owned().cannot("open the workspace"))
-    }
-}
-
 impl Sandbox {
     /// Opens an empty [`Workspace`] under this policy.
     pub fn workspace(&self) -> Result<Workspace> {
         let sandbox = self.clone().settled()?;
         let mut plan = sandbox.plan().clone();
         plan.compile.iter_mut().for_each(|step| step.limits.set(Limit::Disk, plan.run.limits[Limit::Disk]));
-        let path = site::scratch_path(&plan)?;
+        let path = scratch_path(&plan)?;
         let (namespaces, spec) = plan.holder_spec(&path)?;
         let _leftovers = plan
             .root
@@ -90,10 +73,8 @@ impl Sandbox {
         // This makes the mount points for grants below the folder, which are not to use up its room.
         workspace.run(&Job::nothing()?)?;
         if workspace.plan.root.is_some() {
-            workspace.ask_holder(Request::MakeRoom(
-                0,
-                site::room_for(workspace.plan.run.backstops.scratch_bytes),
-            ))?;
+            workspace
+                .ask_holder(Request::MakeRoom(0, room_for(workspace.plan.run.backstops.scratch_bytes)))?;
         }
         Ok(workspace)
     }
@@ -128,9 +109,19 @@ impl Workspace {
         if !matches!(job.program, Program::Probe(_)) {
             self.with_folder(|folder| folder.require_bounds())?;
         }
-        let (turn, mut stdin) = (Turn { workspace: self, path: &self.path, pauses: &self.pauses }, None);
-        let mut launch =
-            || self.sandbox.launch(&self.plan, job, &mut stdin, Some(interrupt), Origin::Workspace(&turn));
+        let mut stdin = None;
+        let mut launch = || {
+            let folder =
+                self.with_folder(|folder| folder.top.try_clone_to_owned().cannot("open the workspace"))?;
+            let mount = self.plan.root.as_ref().map(|_| self.ask_holder(Request::Share(0))).transpose()?;
+            let turn = Turn {
+                path: &self.path,
+                folder,
+                mount: mount.as_ref().map(AsFd::as_fd),
+                pauses: &self.pauses,
+            };
+            self.sandbox.launch(&self.plan, job, &mut stdin, Some(interrupt), Origin::Workspace(&turn))
+        };
         launch().or_else(|error| if error.blames_helper { launch() } else { Err(error) })
     }
 

@@ -1,33 +1,28 @@
-//! A *site* is a sandbox for one job, with its output pipes and its cgroups. This is all that is asked of the core to run a
-//! job; none of it waits for the answer, which the supervisor reads.
-
-mod host;
-
-pub(crate) use host::{Leftovers, scratch_path};
+//! A *site* is a sandbox for one job, with its output pipes and its cgroups. Nothing here waits for init's
+//! answers, which the supervisor reads.
 
 use crate::cgroup::Cgroup;
 use crate::failure;
 use crate::inits::Inits;
 use crate::input::{Stdin, shared_pipe};
 use crate::output::Output;
+use crate::pauses::Pauses;
+use crate::provide::{Leftovers, scratch_path};
+use crate::requests::{REACH_INIT, build, exec};
 use crate::warm::Template;
-use crate::workspace::Turn;
 use qharden_core::protocol::{Event, ProcessId, Request};
 use qharden_core::session::Session;
 use qharden_core::spec::{ProcessSpec, Program, Restriction};
 use qharden_policy::error::{Context, Result};
 use qharden_policy::job::Job;
-use qharden_policy::plan::backstops::SMALLEST_FILE;
 use qharden_policy::plan::invocation::{Command, Invocation};
-use qharden_policy::plan::sandbox::{Export, Scratch};
-use qharden_policy::plan::{Plan, Step, c_string};
+use qharden_policy::plan::sandbox::Scratch;
+use qharden_policy::plan::{Plan, c_string};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-pub(crate) const REACH_INIT: &str = "reach the sandbox's init";
 
 /// Where a job's first process, or its scratch folder, comes from.
 #[derive(Clone, Copy)]
@@ -37,6 +32,15 @@ pub(crate) enum Origin<'a> {
     /// The same, for a job that is yet to come.
     WarmAhead(&'a Arc<Template>),
     Workspace(&'a Turn<'a>),
+}
+
+/// One command's use of its workspace.
+pub(crate) struct Turn<'a> {
+    pub(crate) path: &'a Path,
+    pub(crate) folder: OwnedFd,
+    /// With a private root, a mount of the folder for this command's sandbox.
+    pub(crate) mount: Option<BorrowedFd<'a>>,
+    pub(crate) pauses: &'a Pauses,
 }
 
 /// Dropping it ends the sandbox, and then removes what that had on the host.
@@ -54,11 +58,6 @@ pub(crate) struct Site {
     /// A warm fork that is held, and the template that the sandbox lies below.
     pub(crate) fork: Option<(ProcessId, Arc<Template>)>,
     _leftovers: Option<Leftovers>,
-}
-
-/// Room for so many bytes, and for as many files as those are charged for.
-pub(crate) fn room_for(bytes: u64) -> (u64, u64) {
-    (bytes, bytes / SMALLEST_FILE)
 }
 
 impl Site {
@@ -81,7 +80,12 @@ impl Site {
             .map_err(|failure| failure::of_start(failure, plan, None, is_warm))?;
         let (scratch, kind) = match origin {
             Origin::Workspace(turn) => {
-                attached.extend(turn.mount()?);
+                attached.extend(
+                    turn.mount
+                        .map(|mount| mount.try_clone_to_owned())
+                        .transpose()
+                        .cannot("open the workspace")?,
+                );
                 (turn.path.to_owned(), Scratch::Kept(0))
             }
             _ => (scratch_path(plan)?, Scratch::Own),
@@ -181,46 +185,4 @@ impl Site {
         };
         self.session.spawn(spec, &attached).cannot(REACH_INIT)
     }
-}
-
-pub(crate) fn build(
-    session: &mut Session,
-    inits: &Inits,
-    plan: &Plan,
-    folder: &Path,
-    scratch: Scratch,
-    mut attached: Vec<OwnedFd>,
-) -> Result<()> {
-    let mut spec = plan.sandbox_spec(folder, scratch)?;
-    host::give_stand_in_mounts(inits, plan, &mut spec.root, &mut attached);
-    let attached: Vec<BorrowedFd> = attached.iter().map(AsFd::as_fd).collect();
-    session.build(spec, &attached).cannot(REACH_INIT)
-}
-
-pub(crate) fn exec(plan: &Plan, command: &Command, scratch: &Path) -> Result<Program> {
-    Ok(Program::Exec {
-        paths: command.candidates.clone(),
-        argv: command.argv.clone(),
-        environment: plan.environment(scratch)?,
-    })
-}
-
-pub(crate) fn place_files(session: &Session, invocation: &Invocation) -> Result<()> {
-    let put = |(name, content): &(_, Option<&[u8]>)| {
-        session.request(&Request::Put(Clone::clone(name), content.map(Into::into)), &[])
-    };
-    invocation.files.iter().try_for_each(put).cannot(REACH_INIT)
-}
-
-/// Gives a step its room on top of what is there. A workspace's folder keeps the size that it has.
-pub(crate) fn make_room(session: &Session, plan: &Plan, step: &Step, has_own_scratch: bool) -> Result<()> {
-    for (position, (export, _)) in plan.exports().into_iter().enumerate().filter(|_| plan.root.is_some()) {
-        let bytes = match export {
-            Export::Scratch if has_own_scratch => step.backstops.scratch_bytes,
-            Export::SharedMemory => step.backstops.shared_memory_bytes,
-            _ => continue,
-        };
-        session.request(&Request::MakeRoom(position, room_for(bytes)), &[]).cannot(REACH_INIT)?;
-    }
-    Ok(())
 }

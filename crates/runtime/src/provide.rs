@@ -54,7 +54,7 @@ pub(crate) fn scratch_path(plan: &Plan) -> Result<PathBuf> {
 
 /// Under root, adds mounts to `attached` on which `nobody` has the rights of the granted path's owner. Where the kernel
 /// or the filesystem cannot map owners, the bind stays as it is or unmapped, and init checks what is left.
-pub(super) fn give_stand_in_mounts(
+pub(crate) fn give_stand_in_mounts(
     inits: &Inits,
     plan: &Plan,
     root: &mut spec::Root,

@@ -21,11 +21,11 @@ pub(crate) struct Pauses {
     /// Readable exactly while `is_paused`.
     wanted: EventFd,
     /// Readable once `is_closed`.
-    pub(super) closing: EventFd,
+    pub(crate) closing: EventFd,
 }
 
 /// A command, from its start until this is dropped.
-pub(super) struct Running<'a>(&'a Pauses);
+pub(crate) struct Running<'a>(&'a Pauses);
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
@@ -34,12 +34,12 @@ impl Drop for Running<'_> {
     }
 }
 
-pub(super) fn closed() -> Error {
+pub(crate) fn closed() -> Error {
     Error::input("the workspace is closed")
 }
 
 impl Pauses {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let flag = || {
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).cannot("create an eventfd")
         };
@@ -69,7 +69,7 @@ impl Pauses {
     }
 
     /// Waits for the command before, if there is one.
-    pub(super) fn begin(&self) -> Result<Running<'_>> {
+    pub(crate) fn begin(&self) -> Result<Running<'_>> {
         let mut state = self.wait_while(self.state(), |state| state.is_running && !state.is_paused);
         match *state {
             State { is_closed: true, .. } => return Err(closed()),
@@ -82,12 +82,12 @@ impl Pauses {
     }
 
     /// Tells `action` whether a command runs. If none does, none starts meanwhile.
-    pub(super) fn knowing<T>(&self, action: impl FnOnce(bool) -> T) -> T {
+    pub(crate) fn knowing<T>(&self, action: impl FnOnce(bool) -> T) -> T {
         let state = Some(self.state()).filter(|state| !state.is_running);
         action(state.is_none())
     }
 
-    pub(super) fn pause(&self) -> Result<()> {
+    pub(crate) fn pause(&self) -> Result<()> {
         let mut state = Some(self.state()).filter(|state| !state.is_closed).ok_or_else(closed)?;
         self.set_paused(&mut state, true);
         let mut state =
@@ -102,7 +102,7 @@ impl Pauses {
         })
     }
 
-    pub(super) fn resume(&self) -> Result<()> {
+    pub(crate) fn resume(&self) -> Result<()> {
         let mut state = Some(self.state()).filter(|state| !state.is_closed).ok_or_else(closed)?;
         self.set_paused(&mut state, false);
         drop(self.wait_while(state, |state| state.is_frozen && !state.is_paused));
@@ -110,7 +110,7 @@ impl Pauses {
     }
 
     /// Returns once no command runs.
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         let mut state = self.state();
         state.is_closed = true;
         self.set_paused(&mut state, false);
