@@ -35,4 +35,16 @@ pub use qharden_policy::job::Job;
 pub use qharden_policy::limits::Limit;
 pub use qharden_policy::{Access, Policy, Posture};
 pub use qharden_runtime::report::{Breach, Denial, Enforced, ProfileId, Report, Status, Usage};
-pub use qharden_runtime::{Outcome, Sandbox, Workspace};
+pub use qharden_runtime::{Outcome, Sandbox};
+
+/// ```
+/// use qharden::{Job, Policy, Sandbox};
+///
+/// let workspace = Sandbox::new(&Policy::load("python")?)?.workspace()?;
+/// workspace.put("in.txt", "b\na\n")?;
+/// workspace.run(&Job::command("sort").args(["in.txt", "-o", "out.txt"]))?;
+/// assert_eq!(workspace.get("out.txt")?, b"a\nb\n");
+/// # Ok::<(), qharden::Error>(())
+/// ```
+#[doc(inline)]
+pub use qharden_runtime::Workspace;

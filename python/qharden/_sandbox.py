@@ -159,9 +159,7 @@ class Sandbox:
     ) -> Result:
         """As `run`. Cancelling it ends the program."""
         task = _single(code, stdin, test, expected_stdout, files, language, limits)
-        with _tasks.call(self, self._options + self._warm) as call:
-            report = await call.report_async(_tasks.TASK, task)
-        return _checked(report)
+        return _checked(await _tasks.run_async(self, self._options + self._warm, task))
 
     def map(self, tasks: Iterable[Task], *, jobs: int | None = None) -> Iterator[Result]:
         """Runs `jobs` tasks at once, one for each core by default, and yields their results in order.

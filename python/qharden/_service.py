@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import asyncio
 import contextlib
 import itertools
@@ -14,7 +15,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from ._binary import binary
@@ -107,7 +108,8 @@ class Service:
         """One small write, which no other thread and no signal can cut in two. If the service is gone, the call will show it."""
         text = encode(order)
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._orders, [len(text).to_bytes(8, sys.byteorder) + text], attached)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", attached))]
+            self._orders.sendmsg([len(text).to_bytes(8, sys.byteorder) + text], rights, socket.MSG_NOSIGNAL)
 
     def begin(self) -> Call:
         number = next(self._ids)
@@ -143,6 +145,7 @@ class Call:
     def __init__(self, service: Service, number: int, stream: socket.socket) -> None:
         self._service, self._number, self._stream = service, number, stream
         self._is_answered = False
+        self._patience_s = _CANCEL_PATIENCE_S
         #: How many bytes its answer had.
         self.size = 0
 
@@ -156,7 +159,7 @@ class Call:
                     self._service.order({"cancel": self._number})
                 poller = select.poll()
                 poller.register(self._stream, select.POLLIN)
-                poller.poll(_CANCEL_PATIENCE_S * 1000)
+                poller.poll(self._patience_s * 1000)
 
     def fileno(self) -> int:
         """Readable once the answer has begun."""
@@ -165,11 +168,11 @@ class Call:
     def send(self, request: Mapping[str, Any], content: bytes = b"") -> None:
         # If the service has hung up, the answer says why.
         with contextlib.suppress(ConnectionError):
-            self._stream.sendall(encode({**request, "bytes": len(content)}) + content)
+            self._stream.sendall(encode({**request, "bytes": len(content)}) + content, socket.MSG_NOSIGNAL)
 
     def answer(self) -> tuple[dict[str, Any], bytes]:
         try:
-            with open(self.fileno(), "rb", closefd=False) as reader:
+            with self._stream.makefile("rb") as reader:
                 line = reader.readline()
                 answer = json.loads(line)
                 content = reader.read(answer.get("bytes", 0))
@@ -192,14 +195,25 @@ class Call:
 
     async def report_async(self, request: Mapping[str, Any], content: bytes) -> Report:
         """Sends the request too."""
-        loop, has_begun = asyncio.get_running_loop(), asyncio.Event()
-        self._stream.setblocking(False)
+        # An event loop must not wait for a cancelled program.
+        self._patience_s = 0
+        loop, rest = (
+            asyncio.get_running_loop(),
+            memoryview(encode({**request, "bytes": len(content)}) + content),
+        )
         with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(self._stream, encode({**request, "bytes": len(content)}) + content)
-        self._stream.setblocking(True)
-        loop.add_reader(self.fileno(), has_begun.set)
-        try:
-            await has_begun.wait()
-        finally:
-            loop.remove_reader(self.fileno())
+            while rest:
+                try:
+                    rest = rest[self._stream.send(rest, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
+                except BlockingIOError:
+                    await self._until(loop.add_writer, loop.remove_writer)
+        await self._until(loop.add_reader, loop.remove_reader)
         return self.report()
+
+    async def _until(self, watch: Callable[..., object], unwatch: Callable[[int], object]) -> None:
+        is_ready = asyncio.Event()
+        watch(self.fileno(), is_ready.set)
+        try:
+            await is_ready.wait()
+        finally:
+            unwatch(self.fileno())

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
+import resource
 import select
 import threading
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
+from ._result import QhardenError
 from ._service import Call, Report, Service
 
 TASK = {"do": "task"}
 #: One slow task holds back the results after it, and not the work, until they have this many bytes.
 MOST_HELD_BYTES = 64 << 20
-#: Each call takes a descriptor, and a process may well have only 1,024.
-_MOST_CALLS = 512
+#: As many as asyncio has threads. With more at once, a task's wall time would depend on its neighbours.
+_MOST_WARM_IN_A_LOOP = min(32, (os.cpu_count() or 1) + 4)
 
 
 @dataclass
@@ -30,6 +33,7 @@ class _Shared:
 #: For each warm sandbox, the service that has its interpreter loaded. It ends when the sandbox is collected.
 _warm: weakref.WeakKeyDictionary[object, _Shared] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
+_turns: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
 
 def _forget_the_parents() -> None:
@@ -66,6 +70,14 @@ def call(owner: object, options: Sequence[str]) -> Iterator[Call]:
                 shared.service.close()
 
 
+async def run_async(owner: object, options: Sequence[str], task: bytes) -> Report:
+    async with contextlib.AsyncExitStack() as stack:
+        if "--warm" in options:
+            turns = _turns.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_MOST_WARM_IN_A_LOOP))
+            await stack.enter_async_context(turns)
+        return await stack.enter_context(call(owner, options)).report_async(TASK, task)
+
+
 def close(owner: object) -> None:
     with _lock:
         if shared := _warm.pop(owner, None):
@@ -80,14 +92,26 @@ def run_many(options: Sequence[str], tasks: Iterator[bytes], jobs: int) -> Gener
     running: dict[int, tuple[int, Call]] = {}
     finished: dict[int, tuple[Report, int]] = {}
     sent = given = held_bytes = 0
+    # Each call takes a descriptor. Calls that wait for their turn may get it in any order, so one job has none waiting.
+    most_calls = min(2 * jobs - (jobs == 1), resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+    task = None
     try:
         while True:
-            has_room = len(running) < min(2 * jobs, _MOST_CALLS) and sent - given < 1024 * jobs
-            if has_room and held_bytes < MOST_HELD_BYTES and (task := next(tasks, None)) is not None:
-                one = service.begin()
+            has_room = (
+                len(running) < most_calls and sent - given < 1024 * jobs and held_bytes < MOST_HELD_BYTES
+            )
+            if has_room and (task := task or next(tasks, None)):
+                try:
+                    one = service.begin()
+                except QhardenError:
+                    if not running:
+                        raise
+                    most_calls = len(running)
+                    continue
                 running[one.fileno()], sent = (sent, one), sent + 1
                 poller.register(one, select.POLLIN)
                 one.send(TASK, task)
+                task = None
                 continue
             if not running:
                 return

@@ -202,3 +202,23 @@ def test_a_caller_that_ignores_sigterm_gets_its_result():
         "import signal, qharden; signal.signal(15, signal.SIG_IGN); assert qharden.Sandbox().run('pass').ok"
     )
     assert os.spawnlp(os.P_WAIT, "timeout", "timeout", "-sKILL", "60", sys.executable, "-c", code) == 0
+
+
+def test_one_job_runs_the_tasks_in_their_order():
+    times = [
+        float(result.stdout)
+        for result in Sandbox().map(["import time; print(time.monotonic())"] * 12, jobs=1)
+    ]
+    assert times == sorted(times)
+
+
+def test_few_descriptors_and_a_fatal_sigpipe_do_not_end_the_caller():
+    code = """
+import resource, signal, pytest, qharden
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 128))
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+assert all(result.ok for result in qharden.Sandbox().map(["pass"] * 90, jobs=40))
+with pytest.raises(qharden.QhardenError, match="no profile"):
+    qharden.Sandbox("absent").run("pass", stdin="x" * 10**6)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

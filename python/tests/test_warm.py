@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -103,3 +104,26 @@ def test_a_ready_sandbox_is_not_used_once_a_grant_has_been_replaced(tmp_path):
         (tmp_path / "next").write_text("new")
         (tmp_path / "next").rename(granted)
         assert sandbox.run(f"print(open('{granted}').read())").stdout == "new\n"
+
+
+def test_a_read_only_file_in_a_writable_grant_stays_so_when_the_host_links_it_anew(tmp_path):
+    work, source = tmp_path / "work", tmp_path / "source"
+    work.mkdir()
+    source.write_text("kept")
+    os.link(source, work / "test")
+    with Sandbox(warm=True, rw=work, ro=work / "test") as sandbox:
+        for _ in range(4):
+            assert "Read-only" in sandbox.run(f"open('{work}/test', 'a').write('x')").stderr
+            time.sleep(0.1)
+            (work / "test").unlink()
+            os.link(source, work / "test")
+
+
+def test_many_async_calls_take_turns():
+    async def main(sandbox):
+        code = "import time; print(time.monotonic()); time.sleep(0.5); print(time.monotonic())"
+        return await asyncio.gather(*(sandbox.run_async(code) for _ in range(40)))
+
+    with Sandbox(warm=True) as sandbox:
+        spans = [[*map(float, result.stdout.split())] for result in asyncio.run(main(sandbox))]
+    assert max(sum(start <= at < end for start, end in spans) for at, _ in spans) <= 32

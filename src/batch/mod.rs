@@ -76,6 +76,7 @@ impl Batch<'_> {
                 Err(error) => return record.failing(&error),
             };
             (self.on_shortage)(&error);
+            self.profiles.keep_none_ready();
             if !turn.back_off() {
                 let Some(pause) = pauses_ms.next().filter(|_| !is_hopeless.load(Relaxed)) else {
                     is_hopeless.store(true, Relaxed);

@@ -52,6 +52,10 @@ impl Profiles {
         self.ready = tasks.min(workers::cores());
     }
 
+    pub(super) fn keep_none_ready(&self) {
+        self.choices.values().filter_map(|choice| choice.sandbox.get()).for_each(Sandbox::keep_none_ready);
+    }
+
     /// From now on, Python tasks start warm. If this host cannot do that, says why, and they start cold.
     pub(crate) fn warm_up(&mut self, interrupt: BorrowedFd) -> Result<Option<String>> {
         let none = || Error::input("--warm is for Python, and no profile is");

@@ -119,12 +119,10 @@ pub(super) fn main(args: &Args) -> Result<u8> {
                 (Ok(Order::Begin(id)), Some(socket)) => {
                     let (socket, server, calls) = (Arc::new(UnixStream::from(socket)), &server, &calls);
                     calls().insert(id, Arc::clone(&socket));
-                    let serve = move || (server.serve(args, &socket), calls().remove(&id));
-                    if let Err(error) = std::thread::Builder::new()
-                        .spawn_scoped(scope, move || drop(serve()))
-                        .cannot("start a thread")
-                    {
-                        calls().remove(&id).inspect(|socket| drop(answer(socket, Err(error))));
+                    let serve = move || drop((server.serve(args, &socket), calls().remove(&id)));
+                    // With no thread to spare, the other orders wait.
+                    if std::thread::Builder::new().spawn_scoped(scope, serve.clone()).is_err() {
+                        serve();
                     }
                 }
                 (Ok(Order::Cancel(id)), _) => calls().get(&id).into_iter().for_each(cancel),

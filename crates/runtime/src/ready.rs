@@ -8,19 +8,23 @@ use crate::site::{Origin, Site};
 use crate::warm::Template;
 use nix::poll::{PollFd, PollFlags, poll};
 use qharden_core::protocol::Event;
+use qharden_core::spec::Node;
 use qharden_core::sys;
 use qharden_policy::error::{Context, Result};
 use qharden_policy::job::{Input, Job, Program};
 use qharden_policy::plan::Plan;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 pub(crate) struct Reserve {
-    most: usize,
+    most: AtomicUsize,
     plan: Arc<Plan>,
     /// A caller that runs one job only should not pay for a second.
     has_been_asked: AtomicBool,
@@ -43,7 +47,16 @@ type Granted = Vec<Option<(u64, u64, u32, u32, u32)>>;
 fn granted(plan: &Plan) -> Granted {
     let identify =
         |found: libc::stat| (found.st_dev, found.st_ino, found.st_uid, found.st_gid, found.st_mode);
-    plan.view.visible.keys().map(|path| nix::sys::stat::stat(path).ok().map(identify)).collect()
+    let binds = plan.root.iter().flat_map(|root| &root.spec.binds);
+    binds.map(|bind| nix::sys::stat::stat(bind.source.as_c_str()).ok().map(identify)).collect()
+}
+
+/// A mount on a name inside a grant is lost, without a trace outside, if the host removes that name.
+fn has_nested_mounts(plan: &Plan) -> bool {
+    let entries = plan.root.iter().flat_map(|root| &root.spec.entries);
+    let mounted = entries.filter(|entry| matches!(entry.node, Node::Bind(_)));
+    let paths = BTreeSet::from_iter(mounted.map(|entry| Path::new(OsStr::from_bytes(entry.path.as_bytes()))));
+    paths.iter().any(|path| path.ancestors().skip(1).any(|above| paths.contains(above)))
 }
 
 impl Ready {
@@ -94,7 +107,7 @@ impl Ready {
 impl Reserve {
     pub(crate) fn new(most: usize, plan: &Plan) -> Self {
         Self {
-            most,
+            most: AtomicUsize::new(if has_nested_mounts(plan) { 0 } else { most }),
             plan: plan.clone().into(),
             has_been_asked: AtomicBool::new(false),
             last_ended_at: AtomicU64::new(0),
@@ -110,6 +123,12 @@ impl Reserve {
             && plan.root.is_some()
             && plan.host.lacks == self.plan.host.lacks
             && !matches!(origin, Origin::Workspace(_))
+    }
+
+    /// From now on, none is kept.
+    pub(crate) fn give_up(&self) {
+        self.most.store(0, Relaxed);
+        self.waiting().drain(..).for_each(|thread| drop(thread.join()));
     }
 
     pub(crate) fn note_end(&self) {
@@ -148,7 +167,7 @@ impl Reserve {
     /// Has one more built, for a job like this one.
     pub(crate) fn refill(&self, inits: &Arc<Inits>, job: &Job, origin: Origin) {
         let (Program::Script { name, .. }, mut waiting) = (&job.program, self.waiting()) else { return };
-        if !self.has_been_asked.swap(true, Relaxed) || waiting.len() >= self.most {
+        if !self.has_been_asked.swap(true, Relaxed) || waiting.len() >= self.most.load(Relaxed) {
             return;
         }
         let mut next = Job::script(name, "");
@@ -164,6 +183,6 @@ impl Reserve {
 
 impl Drop for Reserve {
     fn drop(&mut self) {
-        self.waiting().drain(..).for_each(|thread| drop(thread.join()));
+        self.give_up();
     }
 }

@@ -114,6 +114,12 @@ impl Sandbox {
         Self { reserve: Some(Reserve::new(most, self.plan()).into()), ..self }
     }
 
+    /// For a host that has run short: ends the ready sandboxes, and keeps no more.
+    #[doc(hidden)]
+    pub fn keep_none_ready(&self) {
+        self.reserve.iter().for_each(|reserve| reserve.give_up());
+    }
+
     /// Like [`Sandbox::run`], but ends the run early once `interrupt` is readable.
     #[doc(hidden)]
     pub fn run_until(&self, job: &Job, interrupt: Option<BorrowedFd>) -> Result<Outcome> {

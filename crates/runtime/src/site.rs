@@ -172,7 +172,7 @@ impl Site {
             && plan.allows("prctl", libc::PR_SET_NAME)
         {
             // While it waits, `ps` does not show it as a Python that has been left behind.
-            restrictions.insert(0, Restriction::Name(c"sandbox-ready".into()));
+            restrictions.insert(restrictions.len() - 1, Restriction::Name(c"sandbox-ready".into()));
             restrictions.push(Restriction::Name(template.name.clone()));
         }
         let spec = ProcessSpec {

@@ -24,16 +24,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 ///
 /// Each command has fresh processes and its own ceilings, except for `disk`, which bounds all that the folder holds.
 /// Commands take turns; every other method can be called from another thread while one runs.
-///
-/// ```
-/// use qharden::{Job, Policy, Sandbox};
-///
-/// let workspace = Sandbox::new(&Policy::load("python")?)?.workspace()?;
-/// workspace.put("in.txt", "b\na\n")?;
-/// workspace.run(&Job::command("sort").args(["in.txt", "-o", "out.txt"]))?;
-/// assert_eq!(workspace.get("out.txt")?, b"a\nb\n");
-/// # Ok::<(), qharden::Error>(())
-/// ```
 pub struct Workspace {
     sandbox: Sandbox,
     plan: Plan,
