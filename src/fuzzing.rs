@@ -54,7 +54,7 @@ pub fn foreign(data: &[u8]) {
                 "{error}"
             ),
         }
-        drop(lint::findings(&Subject::Foreign(filter), &[]));
+        drop(lint::findings(&Subject::Foreign(filter), &[], &[]));
     }
 }
 

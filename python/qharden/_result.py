@@ -30,6 +30,8 @@ class Denial:
     name: str
     count: int
     fix: str
+    #: The kernel surface that the call leads to, if any.
+    surface: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Result:
 
         parts = {
             "limit": report["limit"] and pick(Breach, report["limit"]),
-            "denials": tuple(pick(Denial, denial) for denial in report["denials"]),
+            "denials": tuple(pick(Denial, {"surface": None, **denial}) for denial in report["denials"]),
             "usage": pick(Usage, report["usage"]),
             "report": report,
         }

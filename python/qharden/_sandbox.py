@@ -33,6 +33,13 @@ def _paths(paths: _Path | Iterable[_Path]) -> list[str]:
     return [os.path.abspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
 
 
+def _reference(profile: _Path | None) -> str | None:
+    """A name stays as it is, and a path is made absolute."""
+    if profile is None or (isinstance(profile, str) and not re.search(r"/|\.toml$", profile)):
+        return profile
+    return os.path.abspath(profile)
+
+
 class Sandbox:
     """Runs each program in a fresh sandbox under one profile.
 
@@ -73,14 +80,14 @@ class Sandbox:
         traffic: _Limit | None = None,
         warm: bool = False,
         preload: Iterable[str] = (),
+        hide: _Path | Iterable[_Path] = (),
+        baseline: _Path | None = None,
     ) -> None:
         modules = [preload] if isinstance(preload, str) else list(preload)
         if modules and not warm:
             raise QhardenError("preload needs warm=True")
         if warm:
             self._warm = ("--warm", *(f"--preload={module}" for module in modules))
-        if profile is not None and (not isinstance(profile, str) or re.search(r"/|\.toml$", profile)):
-            profile = os.path.abspath(profile)
         if interpreter is not None and os.path.exists(interpreter):
             interpreter = os.path.abspath(interpreter)
         limits = {"wall_time": wall_time, "cpu_time": cpu_time, "memory": memory, "processes": processes}
@@ -94,7 +101,8 @@ class Sandbox:
             "traffic": traffic,
         }
         single = {
-            "profile": profile,
+            "profile": _reference(profile),
+            "baseline": _reference(baseline),
             "interpreter": interpreter,
             "posture": posture,
             "environment": environment,
@@ -105,6 +113,7 @@ class Sandbox:
             *(f"--{key.replace('_', '-')}={value}" for key, value in _spelled(limits).items()),
             *(f"--ro={path}" for path in _paths(ro)),
             *(f"--rw={path}" for path in _paths(rw)),
+            *(f"--hide={path}" for path in _paths(hide)),
             *(f"--env={key}={value}" for key, value in (env or {}).items()),
             *(f"--allow={host}" for host in ([allow] if isinstance(allow, str) else allow)),
             *(f"--waive={name}" for name in ([waive] if isinstance(waive, str) else waive)),

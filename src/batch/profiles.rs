@@ -22,6 +22,8 @@ pub(crate) struct Profiles {
     choices: BTreeMap<Language, Choice>,
     /// How high a task may set a ceiling, where that is above its profile's.
     allowed: BTreeMap<Limit, u64>,
+    /// Why no task in these languages may run.
+    refused: BTreeMap<Language, String>,
     whitespace: Whitespace,
     warm: Option<Arc<Warm>>,
     /// How many sandboxes each language keeps ready.
@@ -41,10 +43,16 @@ impl Profiles {
         Self {
             choices: policies.into_iter().map(choice).collect(),
             allowed,
+            refused: BTreeMap::new(),
             whitespace,
             warm: None,
             ready: 0,
         }
+    }
+
+    pub(crate) fn refusing(mut self, refused: BTreeMap<Language, String>) -> Self {
+        self.choices.retain(|language, _| !refused.contains_key(language));
+        Self { refused, ..self }
     }
 
     /// Call this before any task runs.
@@ -90,7 +98,12 @@ impl Profiles {
     }
 
     pub(super) fn usual_language(&self) -> Language {
-        self.choices.keys().next().copied().filter(|_| self.choices.len() == 1).unwrap_or(Language::Python)
+        self.choices
+            .keys()
+            .next()
+            .copied()
+            .filter(|_| self.choices.len() + self.refused.len() == 1)
+            .unwrap_or(Language::Python)
     }
 
     /// The first language's, so that a fault in what they share shows before any task runs.
@@ -103,10 +116,9 @@ impl Profiles {
     pub(super) fn objection(&self, task: &Task) -> Option<String> {
         let name = task.language.name();
         let Some(Choice { policy, .. }) = self.choices.get(&task.language) else {
-            return Some(format!(
-                "the profile is not for {name}; add one with -p {name}={}",
-                task.language.profile()
-            ));
+            let lacking =
+                format!("the profile is not for {name}; add one with -p {name}={}", task.language.profile());
+            return Some(self.refused.get(&task.language).cloned().unwrap_or(lacking));
         };
         if let Some(Err(error)) = (!task.files.is_empty()).then(|| task.job("").placed().map(drop)) {
             return Some(error.to_string());

@@ -67,6 +67,11 @@ fn source_in(folder: &Path) -> Result<PathBuf> {
 fn create(args: &Create) -> Result<u8> {
     let named = args.file.as_deref().unwrap_or(Path::new("."));
     let source = if named.is_dir() { source_in(named)? } else { named.to_owned() };
+    // What a build itself needs is qharden's choice, so a baseline bounds only the options.
+    for baseline in args.overrides.baselines.all()? {
+        let mut policy = qharden_policy::Policy { name: "env create".to_owned(), ..baseline.policy.clone() };
+        args.overrides.apply(&mut policy).and_then(|()| baseline.admit(&policy, || None))?;
+    }
     let interrupt = Interrupt::catch()?;
     let created = packages::create(&Request {
         name: &args.name,

@@ -34,11 +34,17 @@ examples! {
         "qharden profile show python --bpf";
     CHECK:
         "qharden profile check mine.toml"
+        "qharden profile check mine.toml --baseline team.toml --format sarif"
         "qharden profile check seccomp.json --format json";
     DIFF:
         "qharden profile diff python mine.toml"
         "qharden profile diff old.toml mine.toml --format markdown"
         "qharden profile diff seccomp.json mine.toml";
+    SURFACE:
+        "qharden profile surface python"
+        "qharden profile surface seccomp.json python mine.toml --json";
+    UPGRADE:
+        "qharden profile upgrade mine.toml";
     IMPORT:
         "qharden profile import seccomp.json -o mine.toml"
         "qharden profile import firecracker.json --thread vcpu";

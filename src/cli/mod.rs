@@ -1,5 +1,6 @@
 //! The command line: arguments, rendering and exit codes. No other module prints.
 
+mod baselines;
 mod batch;
 mod destination;
 mod doctor;
@@ -13,6 +14,7 @@ mod profile;
 mod program;
 mod progress;
 mod run;
+mod sarif;
 mod serve;
 mod threads;
 mod verify;

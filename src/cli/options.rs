@@ -1,5 +1,6 @@
 //! The options that every command which runs something shares.
 
+use super::baselines::Baselines;
 use qharden_policy::error::{Error, Result};
 use qharden_policy::limits::{Limit, parse_cpus};
 use qharden_policy::text::quoted;
@@ -16,6 +17,9 @@ pub(super) struct Overrides {
     /// Show a host file or folder and let the program change it
     #[arg(long, value_name = "PATH")]
     rw: Vec<PathBuf>,
+    /// Keep a file or folder inside a grant from the program
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
     /// Set a variable, or pass on your own value of it
     #[arg(long, value_name = "KEY[=VALUE]")]
     env: Vec<OsString>,
@@ -37,6 +41,8 @@ pub(super) struct Overrides {
     /// Create each run's cgroup below this one [default: $QHARDEN_CGROUP, or your own if it is delegated]
     #[arg(long, value_name = "PATH")]
     cgroup: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) baselines: Baselines,
 
     /// Time on the clock, such as 30s
     #[arg(long, value_name = "TIME", help_heading = "Limits")]
@@ -88,6 +94,9 @@ impl Overrides {
             for path in paths {
                 policy.grant(path, access)?;
             }
+        }
+        for path in &self.hide {
+            policy.hide(path)?;
         }
         for setting in &self.env {
             let (key, value) = variable(setting)?;

@@ -109,8 +109,11 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
     let (first, rest) = args.program.split_first().expect("clap requires one");
     let named = args.profile.as_deref().map(load).transpose()?;
     let (job, host_program) = program::job_for(first, is_command)?;
-    let chosen = || load(program::profile_for(&job, args.overrides.names_interpreter())?.as_ref());
-    let policy = loaded.insert(named.map_or_else(chosen, Ok)?);
+    let profile: &Path = match &args.profile {
+        Some(profile) => profile,
+        None => program::profile_for(&job, args.overrides.names_interpreter())?.as_ref(),
+    };
+    let policy = loaded.insert(named.map_or_else(|| load(profile), Ok)?);
     args.overrides.apply(policy)?;
     if let Some(posture) = policy.posture.filter(|posture| !posture.contains())
         && policy.grants.iter().any(|(grant, origin)| origin.is_none() && grant.access == Access::Read)
@@ -119,6 +122,7 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
     }
 
     let prepare = |policy: &Policy| {
+        args.overrides.baselines.admit(policy, Some(profile))?;
         if args.explain { Sandbox::traced(policy, Tracing::Failures) } else { Sandbox::new(policy) }
     };
     let mut sandbox = prepare(policy)?;

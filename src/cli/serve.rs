@@ -145,9 +145,10 @@ fn answer(mut socket: &UnixStream, result: Result<(Value, Vec<u8>)>) -> io::Resu
 impl Server {
     fn new(Args { choices, jobs, workspace, .. }: &Args, interrupt: BorrowedFd) -> Result<Self> {
         if *workspace {
-            let mut policy =
-                Policy::load(choices.profile.first().map_or("python".as_ref(), PathBuf::as_path))?;
+            let profile = choices.profile.first().map_or("python".as_ref(), PathBuf::as_path);
+            let mut policy = Policy::load(profile)?;
             choices.overrides.apply(&mut policy)?;
+            choices.overrides.baselines.admit(&policy, Some(profile))?;
             let language =
                 policy.interpreter.as_deref().and_then(Language::run_by).unwrap_or(Language::Python);
             language.make_reproducible(&mut policy);

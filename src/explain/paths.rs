@@ -2,11 +2,11 @@
 
 use nix::errno::Errno::*;
 use nix::unistd::{AccessFlags, access};
-use qharden_policy::Access;
 use qharden_policy::host::is_system;
 use qharden_policy::plan::paths::{follow, is_library_name, reserved};
 use qharden_policy::plan::{Plan, SCRATCH};
 use qharden_policy::text::toml_string;
+use qharden_policy::{Access, Proc};
 use qharden_runtime::trace::{Failure, Use};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -63,6 +63,17 @@ pub(super) fn refusal(
                 grant(plan, "the run starts in an empty folder, not in yours", &beside, access)?;
             return Some((cause, format!("{advice}, and use that path")));
         }
+    }
+    if plan.view.hides(path) && (is_refusal || errno == ENOENT && path.exists()) {
+        return Some((
+            "the profile hides it",
+            "to allow it, remove it from filesystem.hide or --hide".to_owned(),
+        ));
+    }
+    if Proc::needed_for(path) > plan.policy.proc && (is_refusal || errno == ENOENT) {
+        let fix =
+            format!("to allow it, set filesystem.proc = \"{}\" in a profile", Proc::needed_for(path).name());
+        return Some(("the profile leaves that out of /proc", fix));
     }
     // Without a private root, what is not granted is there, and refused.
     let is_hidden = match plan.root {

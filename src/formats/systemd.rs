@@ -10,7 +10,7 @@ use qharden_policy::semantics::sets::Sets;
 use qharden_policy::syscalls::{Refusal, Rule, Syscalls};
 use qharden_policy::tables::Arch;
 use qharden_policy::text::{quoted, steers_terminal};
-use qharden_policy::{Access, Policy};
+use qharden_policy::{Access, Policy, Proc};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 
@@ -41,6 +41,11 @@ pub(super) fn write(policy: &Policy, syscalls: &Syscalls) -> Result<(Vec<u8>, Di
             "a drop-in would show the host's system in place of filesystem.root; export a profile without it",
         ));
     }
+    if !policy.hidden.is_empty() {
+        return Err(Error::input(
+            "a drop-in cannot keep the promise of filesystem.hide; export a profile without it",
+        ));
+    }
     let names: Vec<&'static str> = Sets::with(|sets| {
         let native = syscalls.rules.keys().copied().filter(|name| Arch::NATIVE.number(name).is_some());
         native.filter(|name| !syscalls.answers(sets, name).with(Answer::Allow).is_empty()).collect()
@@ -49,7 +54,7 @@ pub(super) fn write(policy: &Policy, syscalls: &Syscalls) -> Result<(Vec<u8>, Di
     let text = ISOLATION.to_owned() + &sections.map(|lines| lines.join("\n") + "\n").join("\n");
 
     let rules = names.iter().map(|name| (*name, vec![Rule::default()])).collect();
-    let listed = Syscalls { rules, default: syscalls.default, errno: libc::ENOSYS };
+    let listed = Syscalls { rules, default: syscalls.default, errno: libc::ENOSYS, ..Syscalls::default() };
     let mut difference = compare::syscalls(&*policy.syscalls, &listed)?;
     let lost = [
         ("limits", "any amount of output"),
@@ -59,6 +64,7 @@ pub(super) fn write(policy: &Policy, syscalls: &Syscalls) -> Result<(Vec<u8>, Di
     let writes = policy.grants.keys().any(|grant| grant.access == Access::Write);
     let lost = lost.into_iter().chain(writes.then_some(("limits", "writable paths to grow past `disk`")));
     let lost = lost.chain((!policy.loopback).then_some(("network", "a loopback interface")));
+    let lost = lost.chain((policy.proc != Proc::Full).then_some(("paths", "reading all of /proc")));
     difference.looser.extend(lost.map(|(area, what)| Gain::new(area, what.to_owned())));
     difference.other.push("names no user and no command: set User= and ExecStart= in the unit".to_owned());
     difference.other.extend(policy.compile.as_ref().map(|_| "has no compile step".to_owned()));

@@ -7,11 +7,12 @@ use super::tally::Need;
 use super::{ceilings, coverage, floor, grants};
 use qharden_policy::error::Result;
 use qharden_policy::limits::{Limit, Limits};
+use qharden_policy::profile::surfaces::{SURFACES, Surface};
 use qharden_policy::syscalls::{Action, Syscalls, Verdict};
 use qharden_policy::tables::Arch;
 use qharden_policy::text::toml_string;
 use qharden_policy::units::Unit;
-use qharden_policy::{Access, Policy};
+use qharden_policy::{Access, Policy, Proc};
 use qharden_runtime::trace::shape::Shape;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -40,6 +41,8 @@ pub(crate) struct Start {
     /// What `text` already allows, unless that is nothing.
     pub(crate) base: Option<Policy>,
     pub(crate) is_merge: bool,
+    /// Only a merge leaves a profile at version 1.
+    pub(crate) is_of_version_2: bool,
 }
 
 impl Start {
@@ -51,7 +54,7 @@ impl Start {
         wanted: &Policy,
     ) -> Result<String> {
         let (mut document, empty) =
-            (Document::new(text.unwrap_or("version = 1\n"))?, Policy::empty(String::new()));
+            (Document::new(text.unwrap_or("version = 2\n"))?, Policy::empty(String::new()));
         let inherited = base.unwrap_or(&empty);
         let words = |words: &[String]| qharden_policy::profile::show::inline(&words.to_vec().into());
         if let Some(name) = extends {
@@ -77,6 +80,17 @@ impl Start {
             wanted.environment.as_ref().filter(|_| wanted.environment != inherited.environment)
         {
             document.set(&["run"], "environment", &toml_string(name), None)?;
+        }
+        for path in wanted.hidden.keys().filter(|path| !inherited.hidden.contains_key(*path)) {
+            document.push(
+                &["filesystem"],
+                "hide",
+                &toml_string(&path.to_string_lossy()),
+                "given with --hide",
+            )?;
+        }
+        if wanted.loopback != inherited.loopback {
+            document.set(&["network"], "loopback", &wanted.loopback.to_string(), None)?;
         }
         for host in wanted.egress.allow.difference(&inherited.egress.allow) {
             document.push(&["network"], "allow", &toml_string(&host.to_string()), "given with --allow")?;
@@ -108,7 +122,17 @@ pub(super) fn of(study: &Study) -> Result<Draft> {
     let (start, mut notes) = (study.request.start, study.omissions());
     let mut document = Document::new(&start.text)?;
     add_paths(&mut document, study, &mut notes)?;
+    if study.proc != start.base.as_ref().map_or(Proc::Full, |base| base.proc) {
+        let reason = "the least that the runs pass with; \"own\" and \"full\" show more";
+        document.set(
+            &["filesystem"],
+            "proc",
+            &toml_string(study.proc.name()),
+            Some(reason).filter(|_| study.proc == Proc::None),
+        )?;
+    }
     add_calls(&mut document, study)?;
+    add_surfaces(&mut document, study, &mut notes)?;
     add_ceilings(&mut document, study)?;
     if study.tally.needs.contains_key(&Need::ExecutableScratch) {
         for probe in ["exec.loader", "exec.map", "exec.scratch"] {
@@ -255,6 +279,35 @@ fn add_calls(document: &mut Document, study: &Study) -> Result<()> {
             None => String::new(),
         };
         document.push(&["syscalls"], "rule", &format!("{{ name = \"{syscall}\"{args}{rest} }}"), &reason)?;
+    }
+    Ok(())
+}
+
+fn add_surfaces(document: &mut Document, study: &Study, notes: &mut Vec<String>) -> Result<()> {
+    let start = study.request.start;
+    let is_closed = |surface: &&Surface| {
+        start.is_of_version_2 && start.base.as_ref().is_none_or(|base| !surface.is_named_by(&base.syscalls))
+    };
+    for surface in SURFACES.iter().filter(is_closed) {
+        let found = study.tally.needs.iter().find_map(|(need, askers)| match need {
+            Need::Surface(name, syscall) if *name == surface.name && !study.dropped.contains(syscall) => {
+                Some((syscall, askers))
+            }
+            _ => None,
+        });
+        let Some((syscall, askers)) = found else { continue };
+        let (name, who) = (surface.name, askers.describe());
+        document.push(&["kernel"], "allow", &toml_string(name), &format!("{syscall}, by {who}"))?;
+        // One that fails a profile of any version was traced only because the base allows it, and is the base's to accept.
+        let is_accepted = surface.parts.iter().all(|part| part.probe.is_none());
+        if is_accepted {
+            document.set(&["verify", "accept"], &surface.id(), "\"the workload uses it\"", None)?;
+        }
+        let accepted = if is_accepted { ", and `verify` accepts that" } else { "" };
+        notes.push(format!(
+            "{who} used the kernel surface {name}, so it is open{accepted}, although {}",
+            surface.why
+        ));
     }
     Ok(())
 }

@@ -54,7 +54,7 @@ const SPELLINGS: [&str; 33] = [
 
 fn shape(syscall: &'static str, leading: &[u64]) -> Shape {
     let args = std::array::from_fn(|index| leading.get(index).copied().unwrap_or(0));
-    Shape { syscall, args, fate: Fate::Allowed, is_in_base: false }
+    Shape { syscall, args, fate: Fate::Allowed, is_in_base: false, surface: None }
 }
 
 /// Each call with its reason.
@@ -91,7 +91,7 @@ mod tests {
         for Shape { syscall, args, .. } in calls().map(|(shape, _)| shape).chain(spellings) {
             assert!(
                 known_name(syscall).is_some()
-                    && qharden_policy::profile::hazards::of_call(syscall, &args).is_none(),
+                    && qharden_policy::profile::surfaces::of_call(syscall, &args).is_none(),
                 "{syscall}"
             );
         }

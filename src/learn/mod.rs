@@ -17,7 +17,7 @@ mod tally;
 pub(crate) mod workload;
 
 pub(crate) use draft::Start;
-pub(crate) use envelope::widen;
+pub(crate) use envelope::{start_within, widen};
 
 use coverage::Coverage;
 use qharden_policy::Policy;
@@ -35,6 +35,8 @@ pub(crate) struct Request<'a> {
     pub(crate) workload: &'a Workload,
     /// What the workload is traced under.
     pub(crate) envelope: &'a Policy,
+    /// Fails for a policy that goes beyond a baseline.
+    pub(crate) admit: &'a (dyn Fn(&Policy) -> Result<()> + Sync),
     pub(crate) start: &'a Start,
     pub(crate) jobs: usize,
     pub(crate) keeps_failed: bool,
@@ -115,5 +117,6 @@ pub(crate) fn learn(request: &Request) -> Result<Learned> {
         failures = replay::until_it_passes(&mut study)?;
     }
     let draft = draft::of(&study)?;
+    (request.admit)(&replay::candidate(&study)?)?;
     Ok(study.conclude(Some(draft), failures))
 }

@@ -19,10 +19,14 @@ pub(super) struct Permit {
 impl Permit {
     /// `None` for a call that the envelope refused.
     pub(super) fn of(shape: &Shape, envelope: &Syscalls) -> Option<Self> {
+        let rules = envelope.rules_of(shape.syscall).iter();
+        let mut of_surfaces = rules.filter(|rule| rule.is_of_surface && rule.action == Action::Quiet);
+        let is_routine = of_surfaces.any(|rule| rule.matches(&shape.args));
         let (args, quiet_errno) = match shape.fate {
             Fate::Refused => return None,
             // Every profile answers it so.
             Fate::Quiet(_) if shape.syscall == "clone3" => return None,
+            Fate::Quiet(_) if is_routine => return None,
             Fate::Quiet(errno) => (as_in(envelope, Action::Quiet, shape), Some(errno_name(errno))),
             Fate::Allowed => (by_value(shape).unwrap_or_else(|| as_in(envelope, Action::Allow, shape)), None),
         };

@@ -4,7 +4,7 @@ use qharden_policy::Access;
 use qharden_policy::host::is_system;
 use qharden_policy::plan::paths::View;
 use qharden_policy::plan::root::is_provided;
-use qharden_policy::profile::hazards::{SECRETS, holds_a_home};
+use qharden_policy::profile::secrets::{SECRETS, holds_a_home};
 use qharden_runtime::trace::Use;
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;

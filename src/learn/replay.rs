@@ -5,15 +5,15 @@ use super::study::{self, Problems, Standard, Study};
 use super::tally::{Need, Weight};
 use super::workload::Item;
 use super::{Problem, Request, draft};
-use qharden_policy::Policy;
 use qharden_policy::error::Result;
 use qharden_policy::limits::Limit;
 use qharden_policy::tables::Arch;
+use qharden_policy::{Policy, Proc};
 use qharden_runtime::trace::shape::{Fate, Shape};
 use qharden_runtime::{Outcome, Sandbox};
 use std::sync::Mutex;
 
-const ROUNDS: usize = 4;
+const ROUNDS: usize = 6;
 /// A draft that fails more often than this is mended from these first.
 const MOST_MENDED_AT_ONCE: usize = 32;
 
@@ -32,6 +32,7 @@ pub(super) fn candidate(study: &Study) -> Result<Policy> {
     let (mut policy, envelope) = (draft::of(study)?.policy, study.request.envelope);
     (policy.env, policy.posture) = (envelope.env.clone(), envelope.posture);
     (policy.waived, policy.cgroup) = (envelope.waived.clone(), envelope.cgroup.clone());
+    policy.hidden.extend(envelope.hidden.clone());
     Ok(policy)
 }
 
@@ -81,6 +82,10 @@ pub(super) fn until_it_passes(study: &mut Study) -> Result<Vec<Problem>> {
             }
             mend(study, gap);
         }
+        // One step at a time, since a program may do without some of what it looks at.
+        if study.tally.proc > Some(study.proc) {
+            study.proc = if study.proc == Proc::None { Proc::Own } else { Proc::Full };
+        }
         if draft::of(study)?.policy != before && round < ROUNDS {
             continue;
         }
@@ -98,6 +103,7 @@ pub(super) fn until_it_passes(study: &mut Study) -> Result<Vec<Problem>> {
 /// Also says whether those are all the gaps.
 fn replay(study: &mut Study) -> Result<(Vec<Gap>, bool)> {
     let (request, policy): (&Request, _) = (study.request, candidate(study)?);
+    (request.admit)(&policy)?;
     let sandboxes = [(false, Sandbox::new(&policy)?), (true, Sandbox::new(&on_terminal(&policy)?)?)];
     let tracer = study::tracer(request, request.envelope)?;
     let found = Mutex::new((Vec::new(), study.standards.clone(), true));

@@ -10,9 +10,10 @@ use qharden_policy::error::Result;
 use qharden_policy::host::environments::Environment;
 use qharden_policy::plan::Tracing;
 use qharden_policy::plan::paths::View;
-use qharden_policy::profile::hazards;
+use qharden_policy::profile::surfaces;
+use qharden_policy::syscalls::Syscalls;
 use qharden_policy::text::{quoted, toml_string};
-use qharden_policy::{Access, Grant, Policy};
+use qharden_policy::{Access, Grant, Policy, Proc};
 use qharden_runtime::report::denials;
 use qharden_runtime::{Outcome, Sandbox};
 use std::collections::BTreeSet;
@@ -61,6 +62,8 @@ pub(super) struct Study<'a> {
     /// By position.
     pub(super) standards: Vec<Standard>,
     pub(super) dropped: BTreeSet<&'static str>,
+    /// How much of /proc the draft has. It grows only as replays fail.
+    pub(super) proc: Proc,
     /// By position: the runs that cannot stand being disturbed, even in the envelope.
     pub(super) excused: BTreeSet<usize>,
     /// The runs that pass and print something else, with no need left that would explain it.
@@ -70,7 +73,9 @@ pub(super) struct Study<'a> {
 
 pub(super) fn tracer(request: &Request, envelope: &Policy) -> Result<Sandbox> {
     let base = request.start.base.as_ref().map(|base| base.syscalls.clone());
-    Sandbox::traced(&envelope::with_runnable_inputs(envelope), Tracing::Needs(base))
+    let runnable =
+        Some(envelope::with_runnable_inputs(envelope)).filter(|wider| (request.admit)(wider).is_ok());
+    Sandbox::traced(runnable.as_ref().unwrap_or(envelope), Tracing::Needs(base))
 }
 
 impl<'a> Study<'a> {
@@ -103,6 +108,7 @@ impl<'a> Study<'a> {
             tally: Tally::default(),
             standards: Vec::new(),
             dropped: BTreeSet::new(),
+            proc: Proc::None,
             excused: BTreeSet::new(),
             altered: Problems::default(),
             failed: Problems::default(),
@@ -124,6 +130,9 @@ impl<'a> Study<'a> {
             Ok(())
         })?;
         (study.tally, study.standards, study.failed) = gathered.into_inner().expect("no worker panics");
+        // Earlier runs may need all that a profile to merge into has.
+        let merged = base.filter(|_| request.start.is_merge).map(|base| base.proc);
+        study.proc = study.tally.proc.max(merged).unwrap_or(Proc::None);
         Ok(study)
     }
 
@@ -160,7 +169,7 @@ impl<'a> Study<'a> {
                     .into_iter()
                     .any(|right| has(Need::Path(folder.to_owned(), right), position))
             }),
-            Need::ExecutableScratch => false,
+            Need::ExecutableScratch | Need::Surface(..) => false,
         };
         let real = || {
             needs
@@ -184,9 +193,11 @@ impl<'a> Study<'a> {
             let who = askers.describe();
             Some(match omission {
                 Omission::Call(shape, program) => {
-                    let denial = denials::refused_call(&self.request.envelope.syscalls, &shape.call()?);
-                    let why = hazards::of_call(shape.syscall, &shape.args).map(|hazard| {
-                        format!(", since {}. `verify` will want {} accepted", hazard.why, hazard.id)
+                    let mut envelope = Syscalls::clone(&self.request.envelope.syscalls);
+                    envelope.kernel.closes_the_rest = self.request.start.is_of_version_2;
+                    let denial = denials::refused_call(&envelope, &shape.call()?);
+                    let why = surfaces::of_call(shape.syscall, &shape.args).map(|surface| {
+                        format!(", since {}. `verify` will want {} accepted", surface.why, surface.id())
                     });
                     let call = denial
                         .detail

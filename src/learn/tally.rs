@@ -3,11 +3,11 @@
 use super::permit::Permit;
 use super::places::{Place, Places};
 use super::workload::Item;
-use qharden_policy::Access;
 use qharden_policy::limits::Limit;
 use qharden_policy::plan::paths::View;
 use qharden_policy::syscalls::Syscalls;
 use qharden_policy::text::quoted;
+use qharden_policy::{Access, Proc};
 use qharden_runtime::Outcome;
 use qharden_runtime::trace::shape::{Fate, Shape};
 use qharden_runtime::trace::{Use, routine};
@@ -21,6 +21,8 @@ pub(super) enum Need {
     /// A link that must be there.
     Link(PathBuf),
     ExecutableScratch,
+    /// A kernel surface, and the syscall that led there.
+    Surface(&'static str, &'static str),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,6 +75,8 @@ pub(super) struct Tally {
     pub(super) seen: BTreeSet<&'static str>,
     /// For each path that is needed, whether it is the user's and was only looked at.
     pub(super) only_seen: BTreeMap<PathBuf, bool>,
+    /// How much of /proc was used by the runs that no replay has shown to do without.
+    pub(super) proc: Option<Proc>,
     /// Each grant of the base that served a run.
     pub(super) used_in_base: BTreeSet<PathBuf>,
 }
@@ -147,6 +151,11 @@ impl Tally {
             self.seen.extend(trace.calls.keys().map(|shape| shape.syscall));
             let new_calls = trace.calls.keys().filter(|shape| !shape.is_in_base);
             needs.extend(new_calls.filter_map(|shape| Permit::of(shape, lens.envelope)).map(Need::Call));
+            let allowed = trace.calls.keys().filter(|shape| shape.fate == Fate::Allowed);
+            needs.extend(allowed.filter_map(|shape| Some(Need::Surface(shape.surface?, shape.syscall))));
+            if weight == Weight::Replay || !lens.replays || super::workload::problem(outcome).is_some() {
+                self.proc = self.proc.max(Some(trace.proc()));
+            }
             needs.extend(
                 (trace.scratch_uses.iter().any(|usage| weight.reads(*usage, true) == Use::Execute)
                     && !lens.base_executes_scratch)

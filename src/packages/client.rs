@@ -6,7 +6,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use qharden_policy::error::{Context, Error, Result};
 use qharden_policy::host::environments::{Environment, store};
 use qharden_policy::plan::interpreter;
-use qharden_policy::profile::hazards::holds_a_home;
+use qharden_policy::profile::secrets::holds_a_home;
 use qharden_policy::text::quoted;
 use serde::Deserialize;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -103,7 +103,7 @@ pub(crate) fn create(request: &Request) -> Result<Created> {
     let source = request.source.canonicalize().map_err(|cause| unreadable(request.source, cause))?;
     let is_node = source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
     let (kind, profile) = if is_node { (Kind::Node, "node") } else { (Kind::Python, "python") };
-    let mut policy = Policy::from_toml("env create", &format!("version = 1\nextends = \"{profile}\"{ROOM}"))?;
+    let mut policy = Policy::from_toml("env create", &format!("version = 2\nextends = \"{profile}\"{ROOM}"))?;
     (request.adjust)(&mut policy)?;
     if policy.posture.is_some_and(|posture| !posture.contains()) || policy.environment.is_some() {
         return Err(Error::input(

@@ -5,7 +5,8 @@ use qharden_policy::egress::Credential;
 use qharden_policy::error::Result;
 use qharden_policy::limits::{Limit, Limits};
 use qharden_policy::plan;
-use qharden_policy::semantics::compare::{self, Difference, Gain};
+use qharden_policy::profile::secrets;
+use qharden_policy::semantics::compare::{self, Difference, Gain, Origin};
 use qharden_policy::semantics::paths::{Optional, Reach};
 use qharden_policy::text::quoted;
 use qharden_policy::{Access, Policy, Posture};
@@ -43,12 +44,8 @@ impl Diff {
             for (verb, calls) in [("no longer reports", &silenced), ("now reports", &reported)] {
                 difference.other.extend(calls.iter().map(|call| format!("{verb} refusals of {}", call.what)));
             }
-            difference.looser.extend(
-                paths_on_any_host(old, new).into_iter().chain(settings(old, new)).chain(outside(old, new)),
-            );
-            difference.tighter.extend(
-                paths_on_any_host(new, old).into_iter().chain(settings(new, old)).chain(outside(new, old)),
-            );
+            difference.looser.extend(besides_syscalls(old, new));
+            difference.tighter.extend(besides_syscalls(new, old));
             difference.other.extend(other_changes(old, new));
         }
         // What a reviewer must not miss comes first.
@@ -66,6 +63,11 @@ impl Diff {
     }
 }
 
+/// What only `new` allows.
+pub(super) fn besides_syscalls(old: &Policy, new: &Policy) -> impl Iterator<Item = Gain> + use<> {
+    paths_on_any_host(old, new).into_iter().chain(settings(old, new)).chain(outside(old, new))
+}
+
 fn paths_on_any_host(old: &Policy, new: &Policy) -> Vec<Gain> {
     let cases = [Optional::Present, Optional::Absent, Optional::AsHere];
     let mut gains = Vec::from_iter(
@@ -76,10 +78,13 @@ fn paths_on_any_host(old: &Policy, new: &Policy) -> Vec<Gain> {
     let unknown =
         |policy: &Policy| policy.interpreter.clone().filter(|_| plan::interpreter_grants(policy).is_none());
     if let Some(interpreter) = unknown(new).filter(|new| Some(new) != unknown(old).as_ref()) {
-        gains.push(Gain::new(
-            "paths",
-            format!("executing the installation of {}, which cannot be found here", quoted(interpreter)),
-        ));
+        gains.push(
+            Gain::new(
+                "paths",
+                format!("executing the installation of {}, which cannot be found here", quoted(interpreter)),
+            )
+            .by("run.interpreter"),
+        );
     }
     gains
 }
@@ -95,57 +100,71 @@ fn paths(old: &Reach, new: &Reach) -> Vec<Gain> {
         let around = point.ancestors().skip(1).find_map(|folder| points.get(folder));
         let verbs = Vec::from_iter(rights.iter().map(|right| right.verbs()[0]));
         let is_news = !rights.is_subset(around.unwrap_or(&BTreeSet::new()));
-        is_news.then(|| Gain::new("paths", format!("{} {}", verbs.join(" and "), quoted(point))))
+        let gain = Gain::new("paths", format!("{} {}", verbs.join(" and "), quoted(point)));
+        is_news.then(|| Gain { origin: Some(Origin::Path(point.clone())), ..gain })
     };
     points.iter().filter_map(gain).collect()
 }
 
 fn settings(old: &Policy, new: &Policy) -> Vec<Gain> {
     let mut gains = Vec::new();
-    let mut gain = |area, what: String| gains.push(Gain::new(area, what));
+    let mut gain = |area, key: &str, what: String| gains.push(Gain::new(area, what).by(key));
     if new.execute_scratch && !old.execute_scratch {
-        gain("paths", "executing files in the scratch folder".to_owned());
+        gain("paths", "filesystem.execute_scratch", "executing files in the scratch folder".to_owned());
+    }
+    if new.proc > old.proc {
+        gain(
+            "paths",
+            "filesystem.proc",
+            format!("filesystem.proc of `{}`, not `{}`", new.proc.name(), old.proc.name()),
+        );
     }
     if new.loopback && !old.loopback {
-        gain("network", "connections on the run's own loopback".to_owned());
+        gain("network", "network.loopback", "connections on the run's own loopback".to_owned());
     }
     for (key, value) in new.env.iter().filter(|(key, value)| old.env.get(*key) != Some(value)) {
-        gain("environment", format!("reading {} from the variable {}", quoted(value), quoted(key)));
+        let value =
+            if secrets::is_credential(key, value) { "a credential".to_owned() } else { quoted(value) };
+        gain(
+            "environment",
+            &format!("run.env.{}", key.display()),
+            format!("reading {value} from the variable {}", quoted(key)),
+        );
     }
-    let mut raised = |table: &str, before: &Limits, after: &Limits| {
+    let mut raised = |[whose, table]: [&str; 2], before: &Limits, after: &Limits| {
         for limit in Limit::ALL.into_iter().filter(|limit| after[*limit] > before[*limit]) {
             let [less, more] = [before, after].map(|limits| limit.unit().exact(limits[limit]));
-            gain("limits", format!("{table}{} of {more}, not {less}", limit.key()));
+            gain(
+                "limits",
+                &format!("{table}.{}", limit.key()),
+                format!("{whose}{} of {more}, not {less}", limit.key()),
+            );
         }
     };
-    raised("", &old.limits, &new.limits);
+    raised(["", "limits"], &old.limits, &new.limits);
     match (&old.compile, &new.compile) {
-        (Some(before), Some(after)) => raised("the compiler's ", &before.limits, &after.limits),
-        (None, Some(_)) => gain("limits", "a compile step, with ceilings of its own".to_owned()),
+        (Some(before), Some(after)) => {
+            raised(["the compiler's ", "compile.limits"], &before.limits, &after.limits)
+        }
+        (None, Some(_)) => gain("limits", "compile", "a compile step, with ceilings of its own".to_owned()),
         (_, None) => {}
     }
     if let Some(less) = old.milli_cpus.filter(|less| new.milli_cpus.is_none_or(|more| more > *less)) {
         let spelled = |share: u32| (f64::from(share) / 1000.0).to_string();
-        gain(
-            "limits",
-            format!(
-                "cpus of {}, not {}",
-                new.milli_cpus.map_or("any number".to_owned(), spelled),
-                spelled(less)
-            ),
-        );
+        let more = new.milli_cpus.map_or("any number".to_owned(), spelled);
+        gain("limits", "limits.cpus", format!("cpus of {more}, not {}", spelled(less)));
     }
-    match (old.posture, new.posture) {
-        (Some(Posture::Hardened), None) => {
-            gain("posture", "the weaker posture `confined`, on some hosts".to_owned())
-        }
-        (Some(Posture::Hardened) | None, Some(Posture::Confined)) => {
-            gain("posture", "the weaker posture `confined`, on every host".to_owned())
-        }
-        _ => {}
+    let weaker = match (old.posture, new.posture) {
+        (before, Some(now)) if !now.contains() && before != Some(now) => Some((now, "every host")),
+        (Some(Posture::Hardened), None) => Some((Posture::Confined, "some hosts")),
+        (Some(Posture::Hardened) | None, Some(Posture::Confined)) => Some((Posture::Confined, "every host")),
+        _ => None,
+    };
+    if let Some((posture, hosts)) = weaker {
+        gain("posture", "run.posture", format!("the weaker posture `{}`, on {hosts}", posture.name()));
     }
-    for promise in new.waived.difference(&old.waived) {
-        gain("posture", format!("running without the promise `{}`", promise.name()));
+    for promise in new.waived.difference(&old.waived).map(|promise| promise.name()) {
+        gain("posture", &format!("run.waive.{promise}"), format!("running without the promise `{promise}`"));
     }
     gains
 }
@@ -153,10 +172,11 @@ fn settings(old: &Policy, new: &Policy) -> Vec<Gain> {
 /// Hosts, credentials, packages and the image.
 fn outside(old: &Policy, new: &Policy) -> Vec<Gain> {
     let hosts = new.egress.allow.iter().filter(|entry| !old.egress.allows(entry));
-    let mut gains = Vec::from_iter(
-        hosts.map(|entry| Gain::new("network", format!("connections to {}", quoted(entry.to_string())))),
-    );
-    for credential in new.egress.credentials.values() {
+    let mut gains = Vec::from_iter(hosts.map(|entry| {
+        Gain::new("network", format!("connections to {}", quoted(entry.to_string())))
+            .by(format!("network.allow.{entry}"))
+    }));
+    for (name, credential) in &new.egress.credentials {
         let any = |list: &BTreeSet<String>| {
             if list.is_empty() { vec![String::new()] } else { Vec::from_iter(list.iter().cloned()) }
         };
@@ -185,10 +205,13 @@ fn outside(old: &Policy, new: &Policy) -> Vec<Gain> {
                     .map(|file| format!(", trusting {}", quoted(file)))
                     .unwrap_or_default();
                 let (secret, header) = (&credential.secret, quoted(&credential.header.0));
-                gains.push(Gain::new(
-                    "credentials",
-                    format!("{method} requests to {url} with {secret} in {header}{trusting}"),
-                ));
+                gains.push(
+                    Gain::new(
+                        "credentials",
+                        format!("{method} requests to {url} with {secret} in {header}{trusting}"),
+                    )
+                    .by(format!("credentials.{name}")),
+                );
             }
         }
     }
@@ -196,11 +219,15 @@ fn outside(old: &Policy, new: &Policy) -> Vec<Gain> {
         old.egress.is_open() && new.egress.is_open() && new.limits[*limit] > old.limits[*limit]
     }) {
         let [less, more] = [old, new].map(|policy| limit.unit().exact(policy.limits[limit]));
-        gains.push(Gain::new("limits", format!("{} of {more}, not {less}", limit.key())));
+        gains.push(
+            Gain::new("limits", format!("{} of {more}, not {less}", limit.key()))
+                .by(format!("limits.{}", limit.key())),
+        );
     }
     let packages = new.environment.iter().filter(|_| new.environment != old.environment);
     gains.extend(packages.map(|name| {
         Gain::new("paths", format!("executing the packages of the environment {}", quoted(name)))
+            .by("run.environment")
     }));
     if new.image != old.image {
         let root = new
@@ -209,7 +236,7 @@ fn outside(old: &Policy, new: &Policy) -> Vec<Gain> {
             .map_or("the host's system folders, in place of an image".to_owned(), |image| {
                 format!("all of the image {}", quoted(image))
             });
-        gains.push(Gain::new("paths", format!("reading and executing {root}")));
+        gains.push(Gain::new("paths", format!("reading and executing {root}")).by("filesystem.root"));
     }
     gains
 }

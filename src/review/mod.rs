@@ -1,14 +1,18 @@
 //! Questions about a policy that take no run: what is wrong with it, how it differs from another, what it allows.
 
+pub(crate) mod baseline;
 pub(crate) mod diff;
 pub(crate) mod lint;
 pub(crate) mod query;
+pub(crate) mod surface;
 
 use crate::formats::{Foreign, Setting};
 use qharden_policy::error::{Error, Result};
 use qharden_policy::profile::outline::Outline;
 use qharden_policy::profile::source::{Source, appearance};
+use qharden_policy::profile::surfaces::Surface;
 use qharden_policy::semantics::calls::{Answer, Rules};
+use qharden_policy::semantics::sets::{Set, Sets};
 use qharden_policy::span::Span;
 use qharden_policy::syscalls::{Action, Condition};
 use qharden_policy::text::quoted;
@@ -57,7 +61,7 @@ impl Subject {
         }
     }
 
-    fn outline(&self) -> Option<&Outline> {
+    pub(crate) fn outline(&self) -> Option<&Outline> {
         match self {
             Subject::Profile(outline) => Some(outline),
             Subject::Foreign(_) => None,
@@ -69,6 +73,18 @@ impl Subject {
             Subject::Profile(outline) => &*outline.policy.syscalls,
             Subject::Foreign(foreign) => foreign,
         }
+    }
+
+    /// The last line that allows, or that refuses, some of these calls.
+    fn line(&self, sets: &Sets, syscall: &str, allows: bool, calls: Set) -> Option<&Span> {
+        let lines = self.lines(syscall).into_iter().rev();
+        let mut lines = lines.filter(|line| line.allows == allows && !line.is_quiet);
+        lines.find(|line| !(sets.all_of(line.conditions) & calls).is_empty()).map(|line| line.place)
+    }
+
+    /// The entry of `kernel.allow` that names a surface.
+    fn naming(&self, surface: &Surface) -> Option<&Span> {
+        self.outline()?.keys.get(&format!("kernel.allow.{}", surface.name))
     }
 
     /// Those that count, in the order in which they are written.

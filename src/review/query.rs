@@ -5,17 +5,18 @@ use qharden_policy::endpoint::Endpoint;
 use qharden_policy::error::{Error, Result};
 use qharden_policy::plan::paths::{View, follow};
 use qharden_policy::profile::outline::Outline;
+use qharden_policy::profile::surfaces::SURFACES;
 use qharden_policy::profile::{arguments, rules};
 use qharden_policy::seccomp::guards::{self, Guard, Response};
 use qharden_policy::seccomp::{Filter, listing};
-use qharden_policy::semantics::calls::{Answer, Witness, witness};
+use qharden_policy::semantics::calls::{Answer, Witness, within, witness};
 use qharden_policy::semantics::paths::{Optional, Reach, real};
 use qharden_policy::semantics::sets::{Cube, Sets};
 use qharden_policy::signatures::{self, Argument, Width};
 use qharden_policy::span::Span;
 use qharden_policy::tables::Arch;
 use qharden_policy::text::{quoted, suggest_or_list};
-use qharden_policy::{Access, Grant, Policy};
+use qharden_policy::{Access, Grant, Policy, Proc};
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -106,6 +107,26 @@ pub(crate) fn call(subject: &Subject, text: &str) -> Result<Reply> {
                 Some(if calls == asked { outcome.clone() } else { format!("{example} is {outcome}") })
             };
             let mut undecided = calls;
+            for surface in SURFACES.iter().filter(|_| subject.outline().is_some()) {
+                let (part, name) = (within(sets, surface, syscall) & calls, surface.name);
+                let is_closed =
+                    subject.outline().is_some_and(|outline| surface.is_closed_by(&outline.policy.syscalls));
+                let (words, place) = match subject.naming(surface) {
+                    Some(place) if answer == Answer::Allow => {
+                        (format!("since the kernel surface {name} is opened by"), Some(place))
+                    }
+                    None if is_closed => (
+                        format!(
+                            "since the kernel surface {name} is closed; {} under [kernel] opens it",
+                            surface.line()
+                        ),
+                        None,
+                    ),
+                    _ => continue,
+                };
+                reasons.extend(said_of(part).map(|said| (format!("{said} {words}"), place.cloned())));
+                undecided = undecided - part;
+            }
             for line in
                 lines.iter().filter(|line| answer == Answer::Open || line.allows == (answer == Answer::Allow))
             {
@@ -160,6 +181,18 @@ pub(crate) fn path(subject: &Subject, asked: &Path) -> Result<Reply> {
             format!("{shown} is the image's, if that has it, and never the host's"),
             reasons,
         ));
+    }
+    if let Some((hidden, origin)) =
+        outline.policy.hidden.iter().find(|(hidden, _)| path.starts_with(real(hidden)))
+    {
+        let reason =
+            format!("{} is in filesystem.hide, at {}", quoted(hidden), origin.as_deref().unwrap_or_default());
+        return Ok(Reply::new(false, format!("{shown} is hidden"), vec![(reason, None)]));
+    }
+    if Proc::needed_for(&absolute) > outline.policy.proc {
+        let reasons =
+            vec![("it is left out of /proc by".to_owned(), outline.keys.get("filesystem.proc").cloned())];
+        return Ok(Reply::new(false, format!("{shown} is not there"), reasons));
     }
     let rights = Reach::of(&outline.policy, Optional::AsHere).rights(&path);
     if rights.is_empty() {

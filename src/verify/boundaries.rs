@@ -1,7 +1,6 @@
 //! Finds arguments on each side of a rule.
 
-use qharden_policy::syscalls::{Action, Call, Condition, Rule, Syscalls, Test, Verdict};
-use qharden_policy::tables::Arch;
+use qharden_policy::syscalls::{Condition, Rule, Test};
 
 const MOST_PER_ARGUMENT: usize = 256;
 
@@ -34,15 +33,14 @@ fn with(mut args: [u64; 6], index: u8, value: u64) -> [u64; 6] {
     args
 }
 
-/// For each argument, values that meet `required`, chosen near the boundaries of all of `rules`.
-fn meeting(required: &[&Condition], rules: &[Rule]) -> [Vec<u64>; 6] {
+/// For each argument, values near its boundaries that meet `required`.
+fn meeting(required: &[Condition]) -> [Vec<u64>; 6] {
     std::array::from_fn(|index| {
-        let (index, all) =
-            (index as u8, required.iter().copied().chain(rules.iter().flat_map(|rule| &rule.conditions)));
+        let index = index as u8;
         let fits = |value: &u64| {
             required.iter().all(|test| test.index != index || test.holds(&with([0; 6], index, *value)))
         };
-        candidates(all, index).into_iter().filter(fits).take(MOST_PER_ARGUMENT).collect()
+        candidates(required.iter(), index).into_iter().filter(fits).take(MOST_PER_ARGUMENT).collect()
     })
 }
 
@@ -58,22 +56,9 @@ fn variations(choices: &[Vec<u64>; 6]) -> Vec<[u64; 6]> {
     [first].into_iter().chain(others).collect()
 }
 
-/// Arguments that meet `required` and with which the policy allows `syscall`, if some are found.
-pub(super) fn allowed(policy: &Syscalls, syscall: &str, required: &[Condition]) -> Option<[u64; 6]> {
-    let (rules, number) = (policy.rules_of(syscall), Arch::NATIVE.number(syscall)?);
-    let is_allowed = |args: &[u64; 6]| {
-        policy.decide(Arch::NATIVE, &Call { audit_arch: Arch::NATIVE.audit_id(), number, args: *args })
-            == Verdict::Allow
-    };
-    rules.iter().filter(|rule| rule.action == Action::Allow).find_map(|rule| {
-        let both: Vec<&Condition> = required.iter().chain(&rule.conditions).collect();
-        variations(&meeting(&both, rules)).into_iter().find(is_allowed)
-    })
-}
-
 /// Calls inside `rule`, just outside each of its conditions, and with garbage above each argument's width.
 pub(super) fn around(rule: &Rule) -> Vec<[u64; 6]> {
-    let inside = variations(&meeting(&rule.conditions.iter().collect::<Vec<_>>(), &[]));
+    let inside = variations(&meeting(&rule.conditions));
     let base = inside.first().copied().unwrap_or_default();
     let mut calls = vec![base];
     for Condition { index, width, .. } in &rule.conditions {
@@ -104,14 +89,5 @@ mod tests {
                 }
             }
         }
-    }
-
-    #[test]
-    fn a_narrow_opening_is_found_past_a_denial() {
-        let text = "syscalls.rule = [{ name = 'ptrace', args.request = { min = 16, max = 17 } },\n\
-                    { name = 'ptrace', args.request = 16, action = 'deny' }]";
-        let policy = Policy::from_toml("test", text).unwrap();
-        assert_eq!(allowed(&policy.syscalls, "ptrace", &[]).unwrap()[0], 17);
-        assert_eq!(allowed(&policy.syscalls, "mount", &[]), None);
     }
 }

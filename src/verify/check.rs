@@ -3,6 +3,8 @@
 use super::fixture::Fixture;
 use qharden_policy::limits::Limit;
 use qharden_policy::plan::layers::Layer;
+use qharden_policy::profile::surfaces::Surface;
+use qharden_policy::span::Span;
 use serde::Serialize;
 use std::io;
 
@@ -44,6 +46,11 @@ pub(super) struct Check {
     pub(super) foregone: Option<Verdict>,
     /// What this host lacks that alone could stop it. The run's `weaker` says so too.
     pub(super) exposed_without: Option<&'static str>,
+    pub(super) surface: Option<&'static Surface>,
+    /// What the profile allows of that surface. It is a breach even if this kernel lacks the feature.
+    pub(super) opening: Option<String>,
+    /// Whether a profile of version 1 only gets a note for it.
+    pub(super) is_of_version_2: bool,
     pub(super) fix: Option<String>,
     pub(super) build: Build,
 }
@@ -69,6 +76,9 @@ impl Check {
             is_slow: false,
             foregone: None,
             exposed_without: None,
+            surface: None,
+            opening: None,
+            is_of_version_2: false,
             fix: None,
             build: Box::new(build),
         }
@@ -107,6 +117,8 @@ pub(crate) enum Outcome {
     Held,
     Masked,
     Exposed,
+    /// It would fail a profile of version 2, or it is a note of `check`.
+    Noted,
     Accepted,
     CouldNotCheck,
     Breached,
@@ -140,4 +152,10 @@ pub(crate) struct Finding {
     pub(crate) detail: String,
     pub(crate) fix: Option<String>,
     pub(crate) seconds: f64,
+    /// The kernel surface that it is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) surface: Option<&'static str>,
+    /// The line behind a finding of `check`.
+    #[serde(skip)]
+    pub(crate) place: Option<Span>,
 }

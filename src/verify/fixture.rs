@@ -19,6 +19,8 @@ pub(super) struct Fixture<'a> {
     pub(super) next_run: Option<Script>,
     /// Fixtures that are granted, as `--ro` and `--rw` would.
     pub(super) grants: Vec<(PathBuf, Access)>,
+    /// Fixtures that are hidden, as `--hide` would.
+    pub(super) hidden: Vec<PathBuf>,
     /// Fixtures that the proxy is told of.
     pub(super) egress: qharden_policy::egress::Egress,
     /// What the control mounts when it lifts the private root.
@@ -43,6 +45,7 @@ impl<'a> Fixture<'a> {
             script: Script::default(),
             next_run: None,
             grants: Vec::new(),
+            hidden: Vec::new(),
             egress: Default::default(),
             exposed: Vec::new(),
             needs: Vec::new(),

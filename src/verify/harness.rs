@@ -90,6 +90,7 @@ impl<'a> Harness<'a> {
         }
         if runner.is_some() {
             (policy.egress, policy.image) = (Egress::default(), None);
+            policy.hidden.clear();
         } else if policy.egress.is_open() {
             qharden_policy::plan::check(&policy)?;
             policy.egress.listens = true;

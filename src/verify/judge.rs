@@ -27,6 +27,10 @@ const ROUTES: [&str; 13] = [
 
 pub(super) fn judge(harness: &Harness, check: &Check) -> Verdict {
     let verdict = check.foregone.clone().map_or_else(|| Judge { harness, check }.verdict(), Ok);
+    let verdict = verdict.map(|verdict| match &check.opening {
+        Some(opening) => Verdict::new(Breached, format!("{opening}; here {}", verdict.detail)),
+        None => verdict,
+    });
     match (verdict, check.exposed_without) {
         (Ok(Verdict { outcome: Breached, detail, .. }), Some(lack)) if check.expect != Expect::Works => {
             Verdict::new(Exposed, format!("{detail}, as it must without {lack}"))

@@ -7,6 +7,7 @@ mod catalogue;
 mod check;
 mod derived;
 mod fixture;
+mod gate;
 pub(crate) mod guest;
 mod harness;
 mod host;
@@ -19,17 +20,19 @@ mod upstream;
 
 pub(crate) use bounds::ceilings_too_large;
 pub(crate) use check::{Finding, Outcome};
+pub(crate) use gate::Gate;
 pub(crate) use harness::SECRET_VARIABLE;
 
 use check::Verdict;
 use derived::{filter, paths, usable};
 use harness::Harness;
-use qharden_policy::Policy;
 use qharden_policy::error::{Error, Result};
+use qharden_policy::profile::surfaces::Surface;
 use qharden_policy::text::{quoted, suggest, toml_string};
 use qharden_runtime::report::ProfileId;
 use serde::Serialize;
 use snippets::Snippet;
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -79,45 +82,78 @@ struct Task<'a> {
     about: String,
     fix: Option<String>,
     pace: Pace,
+    surface: Option<&'static Surface>,
+    /// Whether it is only noted if it does not hold.
+    is_lenient: bool,
     judge: Box<dyn Fn() -> Result<Verdict> + Sync + 'a>,
 }
 
-pub(crate) fn verify(policy: &Policy, request: &Request) -> Result<Verification> {
-    let started = Instant::now();
+impl Task<'_> {
+    /// A surface's id stands for each of its probes.
+    fn ids(&self) -> impl Iterator<Item = String> + use<> {
+        [self.id.clone()].into_iter().chain(self.surface.map(Surface::id))
+    }
+
+    fn is_among(&self, only: &[String]) -> bool {
+        self.ids().any(|id| is_among(only, &id))
+    }
+}
+
+fn is_among(only: &[String], id: &str) -> bool {
+    only.is_empty() || only.iter().any(|pattern| selects(pattern, id))
+}
+
+pub(crate) fn verify(gate: &Gate, request: &Request) -> Result<Verification> {
+    let (started, policy) = (Instant::now(), gate.policy());
+    let mut result = Verification {
+        profile: ProfileId::of(policy),
+        target: "baseline",
+        weaker: Vec::new(),
+        warm: request.is_warm,
+        probes: gate.findings(&[]),
+        warnings: Vec::new(),
+        seconds: 0.0,
+    };
+    // Nothing runs under such a profile, not even a probe.
+    if gate.is_past_a_baseline() {
+        return Ok(result);
+    }
     let harness = Harness::new(policy, request)?;
-    let mut tasks = tasks(&harness, request.snippets);
-    let known: Vec<String> = tasks.iter().map(|task| task.id.clone()).collect();
-    if let Some(pattern) = request.only.iter().find(|pattern| !known.iter().any(|id| selects(pattern, id))) {
+    let mut tasks = tasks(&harness, request.snippets, gate.is_strict);
+    let known: Vec<String> = tasks.iter().flat_map(Task::ids).collect();
+    let is_known = |pattern: &&String| {
+        pattern.split('.').next() == Some("check") || known.iter().any(|id| selects(pattern, id))
+    };
+    if let Some(pattern) = request.only.iter().find(|pattern| !is_known(pattern)) {
         let hint = suggest(pattern, known.iter().map(String::as_str), "`qharden verify --list` shows them");
         return Err(Error::input(format!("no probe matches {}{hint}", quoted(pattern))));
     }
-    tasks.retain(|task| {
-        request.only.is_empty() || request.only.iter().any(|pattern| selects(pattern, &task.id))
-    });
-    let mut probes = run_all(&harness, &tasks, request);
-    let warnings = if harness.runner.is_none() { accept(policy, &mut probes, &known) } else { Vec::new() };
-    Ok(Verification {
-        profile: ProfileId::of(policy),
-        target: if harness.runner.is_some() { "runner" } else { harness.plan().posture.name() },
-        weaker: if harness.runner.is_some() { Vec::new() } else { harness.plan().weaker.clone() },
-        warm: request.is_warm,
-        probes,
-        warnings,
-        seconds: started.elapsed().as_millis() as f64 / 1000.0,
-    })
+    tasks.retain(|task| task.is_among(request.only));
+    result.probes = run_all(&harness, &tasks, request, gate.accepted.is_some());
+    result.target = if harness.runner.is_some() { "runner" } else { harness.plan().posture.name() };
+    if harness.runner.is_none() {
+        let stale =
+            accept(gate.accepted.as_ref().unwrap_or(&policy.accepted_probes), &mut result.probes, &known);
+        // A baseline accepts things for many profiles, and so some that this one does not need.
+        result
+            .warnings
+            .extend(stale.into_iter().filter(|_| gate.accepted.is_none()).chain(gate.warning.clone()));
+        let tried = Vec::from_iter(tasks.iter().flat_map(Task::ids));
+        result
+            .probes
+            .extend(gate.findings(&tried).into_iter().filter(|finding| is_among(request.only, &finding.id)));
+        result.weaker.clone_from(&harness.plan().weaker);
+    }
+    Ok(Verification { seconds: started.elapsed().as_millis() as f64 / 1000.0, ..result })
 }
 
 /// The id of each probe that [`verify`] would run, and what it tries.
-pub(crate) fn list(policy: &Policy, request: &Request) -> Result<Vec<(String, String)>> {
-    let harness = Harness::new(policy, request)?;
-    let is_chosen = |task: &Task| {
-        request.only.is_empty() || request.only.iter().any(|pattern| selects(pattern, &task.id))
-    };
-    Ok(tasks(&harness, request.snippets)
+pub(crate) fn list(gate: &Gate, request: &Request) -> Result<Vec<(String, String)>> {
+    let harness = Harness::new(gate.policy(), request)?;
+    let chosen = tasks(&harness, request.snippets, gate.is_strict)
         .into_iter()
-        .filter(is_chosen)
-        .map(|task| (task.id, task.about))
-        .collect())
+        .filter(|task| task.is_among(request.only));
+    Ok(chosen.map(|task| (task.id, task.about)).collect())
 }
 
 fn selects(pattern: &str, id: &str) -> bool {
@@ -133,7 +169,7 @@ fn selects(pattern: &str, id: &str) -> bool {
     }
 }
 
-fn tasks<'a>(harness: &'a Harness, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
+fn tasks<'a>(harness: &'a Harness, snippets: &'a [Snippet], is_strict: bool) -> Vec<Task<'a>> {
     let is_ours = harness.runner.is_none();
     let checks = catalogue::all(harness)
         .into_iter()
@@ -146,6 +182,8 @@ fn tasks<'a>(harness: &'a Harness, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
             id: check.id.clone(),
             about: check.about.clone(),
             fix: check.fix.clone(),
+            surface: check.surface,
+            is_lenient: check.is_of_version_2 && !is_strict,
             pace: if check.is_slow {
                 Pace::Slow
             } else if is_heavy {
@@ -162,6 +200,8 @@ fn tasks<'a>(harness: &'a Harness, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
             id: id.to_owned(),
             about: about.to_owned(),
             fix: None,
+            surface: None,
+            is_lenient: false,
             pace,
             judge,
         };
@@ -179,21 +219,23 @@ fn tasks<'a>(harness: &'a Harness, snippets: &'a [Snippet]) -> Vec<Task<'a>> {
 }
 
 /// The findings come back in the order of `tasks`.
-fn run_all(harness: &Harness, tasks: &[Task], request: &Request) -> Vec<Finding> {
+fn run_all(harness: &Harness, tasks: &[Task], request: &Request, has_baseline: bool) -> Vec<Finding> {
     let (findings, done) = (Mutex::new(Vec::new()), AtomicUsize::new(0));
     let run = |(position, task): (usize, &Task)| {
         let started = Instant::now();
         let verdict = if harness.is_interrupted() { Err(Error::host("interrupted")) } else { (task.judge)() };
         let Verdict { outcome, by, detail } =
             verdict.unwrap_or_else(|error| Verdict::new(Outcome::CouldNotCheck, error.to_string()));
-        let fix =
-            (outcome == Outcome::Breached || detail.contains(bounds::TOO_LARGE)).then(|| fix(harness, task));
+        let outcome = if task.is_lenient && outcome > Outcome::Accepted { Outcome::Noted } else { outcome };
+        let fix = (outcome == Outcome::Breached || detail.contains(bounds::TOO_LARGE))
+            .then(|| fix(harness, task, has_baseline));
+        let surface = task.surface.map(|surface| surface.name);
         let (id, about, seconds) =
             (task.id.clone(), task.about.clone(), started.elapsed().as_millis() as f64 / 1000.0);
         findings
             .lock()
             .expect("no probe panics")
-            .push((position, Finding { id, about, outcome, by, detail, fix, seconds }));
+            .push((position, Finding { id, about, outcome, by, detail, fix, seconds, surface, place: None }));
         (request.on_progress)(done.fetch_add(1, Relaxed) + 1, tasks.len());
     };
     let paced = |pace: Pace| tasks.iter().enumerate().filter(move |(_, task)| task.pace == pace);
@@ -217,8 +259,10 @@ fn accepting(id: &str) -> String {
     format!("accept it under [verify.accept] with {} = \"the reason\"", toml_string(id))
 }
 
-fn fix(harness: &Harness, task: &Task) -> String {
-    let accept = accepting(&task.id);
+fn fix(harness: &Harness, task: &Task, has_baseline: bool) -> String {
+    let named = task.surface.filter(|surface| surface.is_named_by(&harness.policy.syscalls));
+    let accept = accepting(&named.map_or(task.id.clone(), Surface::id))
+        + if has_baseline { ", in the baseline" } else { "" };
     match &task.fix {
         _ if harness.runner.is_some() => "tighten the runner, or use `qharden run`".to_owned(),
         _ if !harness.has_layers() => "use the hardened posture".to_owned(),
@@ -230,28 +274,29 @@ fn fix(harness: &Harness, task: &Task) -> String {
 }
 
 /// Applies `[verify.accept]`, and returns a warning for each entry that does nothing.
-fn accept(policy: &Policy, findings: &mut [Finding], known: &[String]) -> Vec<String> {
+fn accept(accepted: &BTreeMap<String, String>, findings: &mut [Finding], known: &[String]) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (id, reason) in &policy.accepted_probes {
-        match findings.iter_mut().find(|finding| finding.id == *id) {
+    for (id, reason) in accepted {
+        let is_meant = |finding: &&mut Finding| {
+            finding.id == *id || finding.surface.is_some_and(|name| id.strip_prefix("surface.") == Some(name))
+        };
+        let (mut was_run, mut is_needed) = (false, false);
+        for finding in findings.iter_mut().filter(is_meant) {
             // A ceiling that is too large to exercise is the only thing unchecked that can be accepted.
-            Some(finding)
-                if finding.outcome == Outcome::Breached || finding.detail.contains(bounds::TOO_LARGE) =>
+            if matches!(finding.outcome, Outcome::Breached | Outcome::Noted)
+                || finding.detail.contains(bounds::TOO_LARGE)
             {
                 (finding.outcome, finding.fix) = (Outcome::Accepted, None);
                 finding.detail = format!("{reason} ({})", finding.detail);
             }
-            Some(finding) if finding.outcome == Outcome::CouldNotCheck => {}
-            Some(_) => warnings.push(format!(
-                "[verify.accept] {} is stale: the probe is not open; remove the entry",
-                quoted(id)
-            )),
-            None if known.contains(id) || id.starts_with("snippet.") => {}
-            None => {
-                let hint = suggest(id, known.iter().map(String::as_str), "remove the entry");
-                warnings
-                    .push(format!("[verify.accept] {} is stale: there is no such probe{hint}", quoted(id)));
-            }
+            (was_run, is_needed) = (true, is_needed || finding.outcome >= Outcome::Accepted);
+        }
+        let stale = format!("[verify.accept] {} is stale", quoted(id));
+        if was_run && !is_needed {
+            warnings.push(format!("{stale}: the probe is not open; remove the entry"));
+        } else if !known.contains(id) && !id.starts_with("snippet.") {
+            let hint = suggest(id, known.iter().map(String::as_str), "remove the entry");
+            warnings.push(format!("{stale}: there is no such probe{hint}"));
         }
     }
     warnings

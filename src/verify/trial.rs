@@ -7,7 +7,6 @@ use super::runner::Runner;
 use nix::errno::Errno;
 use qharden_core::probe::machine::Record;
 use qharden_core::probe::{Op, Progress};
-use qharden_policy::Policy;
 use qharden_policy::error::{Context, Result};
 use qharden_policy::job::{Job, Program};
 use qharden_policy::limits::Limit;
@@ -17,6 +16,7 @@ use qharden_policy::plan::layers::{Layer, Lifted};
 use qharden_policy::probe::{DryPass, Probe};
 use qharden_policy::syscalls::Action;
 use qharden_policy::tables::Arch;
+use qharden_policy::{Policy, Proc};
 use qharden_proxy::Proxy;
 use qharden_runtime::Sandbox;
 use qharden_runtime::report::Report;
@@ -177,6 +177,11 @@ fn policy_for(fixture: &Fixture, check: &Check) -> Result<(Policy, Vec<String>)>
     for (path, access) in &fixture.grants {
         policy.grant(path, *access)?;
     }
+    policy.hidden.extend(fixture.hidden.iter().map(|path| (path.clone(), None)));
+    // Many controls go through /proc, and what holds with all of it holds with less.
+    if !check.id.starts_with("proc.") {
+        policy.proc = Proc::Full;
+    }
     policy.egress.allow.extend(fixture.egress.allow.iter().cloned());
     policy.egress.credentials.clone_from(&fixture.egress.credentials);
     let limits = match &mut policy.compile {
@@ -240,9 +245,11 @@ fn filtered(plan: &Plan, progress: Progress, report: &Report) -> Option<String> 
         .map(|rule| rule.errno.unwrap_or(policy.syscalls.errno));
     let is_quiet = quiet.any(|quiet| quiet == errno) || (name == "clone3" && errno == libc::ENOSYS);
     // With no listener, every refusal is known only by its errno.
+    let (rules, usual) = (policy.syscalls.rules_of(name), policy.syscalls.errno);
+    let is_denied =
+        rules.iter().any(|rule| rule.action == Action::Deny && rule.errno.unwrap_or(usual) == errno);
     let is_unheard = !plan.has_listener
-        && errno == policy.syscalls.errno
-        && !policy.syscalls.rules_of(name).iter().any(|rule| rule.is_plain(Action::Allow));
+        && (is_denied || errno == usual && !rules.iter().any(|rule| rule.is_plain(Action::Allow)));
     (is_quiet || is_unheard || report.denials.iter().any(|denial| denial.name == name))
         .then(|| name.to_owned())
 }

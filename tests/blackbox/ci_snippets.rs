@@ -8,6 +8,8 @@ crate::cases![
     the_comparison_fails_on_what_a_branch_adds: "long" "/usr/bin/git",
     the_comparison_fails_if_it_cannot_be_made: "long" "/usr/bin/git",
     the_comparison_can_report_and_go_on: "long" "/usr/bin/git",
+    the_action_checks_verifies_and_compares: "long" "/usr/bin/git",
+    the_hook_fails_on_a_finding,
 ];
 
 const SOUND: &str = "extends = 'python'\nlimits.memory = '96MiB'\n";
@@ -191,4 +193,64 @@ fn the_comparison_can_report_and_go_on(f: &Fixture) {
     let (ran, summary) = run(f, &job);
     assert!(ran.code == Some(0) && summary.contains("looser"), "{summary} {ran:#?}");
     fails_without_a_verdict(f, &job);
+}
+
+/// The action's own steps, with its inputs put in as GitHub would.
+fn action(f: &Fixture, inputs: &[(&str, &str)]) -> Job {
+    let action = &YamlLoader::load_from_str(include_str!("../../action.yml")).unwrap()[0];
+    f.file("action/contrib/action/run", include_str!("../../contrib/action/run"));
+    f.shell("chmod +x action/contrib/action/run").prints("");
+    let step = |step: &Yaml| {
+        let variable = |(key, value): (&Yaml, &Yaml)| {
+            let name = value.as_str().unwrap().trim_start_matches("${{ inputs.").trim_end_matches(" }}");
+            let given = [inputs, &[("base", "main")]].concat().into_iter().find(|(known, _)| *known == name);
+            let value =
+                given.map_or_else(|| action["inputs"][name]["default"].as_str().unwrap(), |(_, value)| value);
+            format!("export {}='{value}'\n", key.as_str().unwrap())
+        };
+        let variables = String::from_iter(step["env"].as_hash().into_iter().flatten().map(variable));
+        format!(
+            "export GITHUB_ACTION_PATH=~/action; cp ~/short-qharden ~/bin/qharden\n{variables}{}",
+            step["run"].as_str().unwrap()
+        )
+    };
+    Job {
+        page: "action.yml".to_owned(),
+        steps: action["runs"]["steps"].as_vec().unwrap().iter().map(step).collect(),
+    }
+}
+
+fn the_action_checks_verifies_and_compares(f: &Fixture) {
+    let both = "mkdir data; touch data/a; cp ~/sound.toml team.toml; echo \"filesystem.read = ['data']\" >> team.toml; cp team.toml grader.toml";
+    let (ptrace, raise) =
+        ("echo \"syscalls.allow = ['ptrace']\" >> grader.toml", "sed -i s/96MiB/128MiB/ *.toml");
+    let (lenient, bounded) = (("allow-looser", "true"), ("baseline", "team.toml"));
+    for (change, inputs, code, said, rule) in [
+        ("true", &[bounded][..], 0, "diff: equal", "check.version"),
+        (raise, &[], 1, "+ NEW allows memory of 128MiB", ""),
+        (raise, &[lenient], 0, "diff: looser", ""),
+        (raise, &[lenient, bounded], 1, "error grader.toml:2 check.baseline", "check.baseline"),
+        (ptrace, &[lenient], 1, "error grader.toml:4 syscall.ptrace breached", "syscall.ptrace"),
+        ("echo 'limits.memroy = 1' > grader.toml", &[lenient], 1, "memroy", "invalid"),
+    ] {
+        repository(f, both, change);
+        // The shortened `verify` would leave out what `check` finds.
+        f.file("short-qharden", SHORT_QHARDEN.replace("--only ", "--only check,"));
+        let (ran, summary) = run(f, &action(f, &[inputs, &[("profiles", " grader.toml\n")]].concat()));
+        let sarif = std::fs::read_to_string(f.path("checkout/qharden.sarif")).unwrap();
+        assert!(
+            ran.code == Some(code) && summary.contains(said) && sarif.contains(rule),
+            "{change} {summary} {ran:#?}"
+        );
+        f.shell("cd checkout; git status --porcelain; git worktree list | wc -l")
+            .prints("?? qharden.sarif\n1\n");
+    }
+}
+
+fn the_hook_fails_on_a_finding(f: &Fixture) {
+    let hooks = &YamlLoader::load_from_str(include_str!("../../.pre-commit-hooks.yaml")).unwrap()[0];
+    for (body, code) in [("", 0), ("kernel.allow = ['bpf']", 1)] {
+        let line = format!("{} {}", hooks[0]["entry"].as_str().unwrap(), f.strict_profile(body));
+        assert_eq!(f.shell(&line).code, Some(code));
+    }
 }

@@ -114,6 +114,11 @@ impl Fixture {
         self.file("profile.toml", format!("version = 1\nextends = \"python\"\n{body}"))
     }
 
+    /// The same, of version 2.
+    pub fn strict_profile(&self, body: &str) -> String {
+        self.file("profile.toml", format!("version = 2\nextends = \"python\"\n{body}"))
+    }
+
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.home());

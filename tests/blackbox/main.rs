@@ -3,6 +3,7 @@
 //! What cannot run on this host is reported as ignored, which the standard harness decides too early.
 
 mod advice;
+mod baseline;
 mod batch;
 mod ceilings;
 mod cgroups;
@@ -16,7 +17,9 @@ mod egress;
 mod explain;
 mod files;
 mod fixture;
+mod gate;
 mod good_code;
+mod hidden;
 mod hosts;
 mod inputs;
 mod isolation;
@@ -29,6 +32,7 @@ mod released;
 mod review;
 mod shortages;
 mod streams;
+mod surfaces;
 mod syscalls;
 mod verdicts;
 mod verify;
@@ -89,6 +93,7 @@ fn in_own_process(case: &Case, f: &Fixture) {
 fn main() -> std::process::ExitCode {
     let modules = [
         advice::CASES,
+        baseline::CASES,
         batch::CASES,
         ceilings::CASES,
         cgroups::CASES,
@@ -101,7 +106,9 @@ fn main() -> std::process::ExitCode {
         egress::CASES,
         explain::CASES,
         files::CASES,
+        gate::CASES,
         good_code::CASES,
+        hidden::CASES,
         hosts::CASES,
         inputs::CASES,
         isolation::CASES,
@@ -114,6 +121,7 @@ fn main() -> std::process::ExitCode {
         review::CASES,
         shortages::CASES,
         streams::CASES,
+        surfaces::CASES,
         syscalls::CASES,
         verdicts::CASES,
         verify::CASES,

@@ -35,8 +35,8 @@ pub const SMALL: &str = "[limits]\nwall_time = '600ms'\ncpu_time = '400ms'\nmemo
 pub const SMALLER: &str = "--wall-time 2s --cpu-time 600ms --memory 96MiB --disk 8MiB --file-size 2MiB";
 
 pub struct Verified {
-    ran: Ran,
-    probes: BTreeMap<String, Value>,
+    pub ran: Ran,
+    pub probes: BTreeMap<String, Value>,
 }
 
 pub fn verify_mutated(f: &Fixture, removed: &str, args: &[&str]) -> Verified {

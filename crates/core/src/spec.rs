@@ -34,6 +34,8 @@ pub struct SandboxSpec {
     /// Files under /proc/sys, and what to write to each. Afterwards /proc is made read-only if `seals_proc` is set.
     pub settings: Vec<(CString, Vec<u8>)>,
     pub seals_proc: bool,
+    /// Mounted over /proc last of all. Init goes on using the one beneath.
+    pub proc_cover: Option<ProcCover>,
     /// Where each process starts.
     pub folder: CString,
     /// Whether `folder` is removed when the sandbox ends.
@@ -44,6 +46,13 @@ pub struct SandboxSpec {
     pub listener: Option<std::net::SocketAddr>,
     /// Whether init reports how much the processes that it has reaped have written.
     pub counts_writes: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum ProcCover {
+    /// A /proc that has the processes' folders alone, with these Landlock rights.
+    Processes(u64),
+    Nothing,
 }
 
 /// A Landlock ruleset: the rights that it refuses unless a rule grants them, and rules on paths of the host.

@@ -22,6 +22,7 @@ fn session(spawner: &Spawner) -> Session {
         root: Root::default(),
         settings: Vec::new(),
         seals_proc: false,
+        proc_cover: None,
         folder: c"/".into(),
         removes_folder: false,
         exports: Vec::new(),

@@ -63,6 +63,50 @@ impl std::str::FromStr for Posture {
     }
 }
 
+/// How much of /proc a run has, from the least to the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Proc {
+    None,
+    /// The folders of the run's own processes.
+    Own,
+    /// Also the files that tell of the host, such as `meminfo`.
+    #[default]
+    Full,
+}
+
+impl Proc {
+    pub const ALL: [Proc; 3] = [Proc::None, Proc::Own, Proc::Full];
+
+    pub fn name(self) -> &'static str {
+        ["none", "own", "full"][self as usize]
+    }
+
+    /// The least that has this path. The links in /dev lead there too.
+    pub fn needed_for(path: &Path) -> Self {
+        let is_own = |name: &OsStr| {
+            name == "self" || name == "thread-self" || name.as_bytes().iter().all(u8::is_ascii_digit)
+        };
+        match path.strip_prefix("/proc").map(|rest| rest.iter().next()) {
+            Ok(Some(name)) if !is_own(name) => Proc::Full,
+            Ok(Some(_)) => Proc::Own,
+            _ => Proc::None,
+        }
+    }
+}
+
+impl std::str::FromStr for Proc {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let unknown =
+            || format!("unknown value {}{}", quoted(text), suggest_or_list(text, &Proc::ALL.map(Proc::name)));
+        Proc::ALL
+            .into_iter()
+            .find(|extent| extent.name().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(unknown)
+    }
+}
+
 /// What a grant lets the program do. Each includes reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -161,6 +205,11 @@ pub struct Policy {
     /// Each with where it was asked for ("file:line:column"), for messages.
     #[doc(hidden)]
     pub grants: BTreeMap<Grant, Option<String>>,
+    /// The same for what is kept from the program although a grant holds it.
+    #[doc(hidden)]
+    pub hidden: BTreeMap<PathBuf, Option<String>>,
+    #[doc(hidden)]
+    pub proc: Proc,
     #[doc(hidden)]
     pub execute_scratch: bool,
     #[doc(hidden)]
@@ -202,6 +251,8 @@ impl Policy {
             env: BTreeMap::new(),
             cpu_count: 2,
             grants: BTreeMap::new(),
+            hidden: BTreeMap::new(),
+            proc: Proc::Full,
             execute_scratch: false,
             loopback: true,
             egress: Egress::default(),
@@ -217,6 +268,11 @@ impl Policy {
     /// The profile's name, as reports show it.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The version of the profile's format: 1 or 2.
+    pub fn version(&self) -> u8 {
+        1 + u8::from(self.syscalls.kernel.closes_the_rest)
     }
 
     /// The value of a ceiling, in milliseconds, bytes or a count.
@@ -237,6 +293,15 @@ impl Policy {
         let path = std::path::absolute(path)
             .map_err(|cause| Error::input(format!("cannot grant {}: {cause}", quoted(path))))?;
         self.grants.insert(Grant { path, access, if_present: false }, None);
+        Ok(self)
+    }
+
+    /// Keeps a file or a folder from the program, although a grant holds it.
+    pub fn hide(&mut self, path: impl AsRef<Path>) -> Result<&mut Self> {
+        let path = path.as_ref();
+        let path = std::path::absolute(path)
+            .map_err(|cause| Error::input(format!("cannot hide {}: {cause}", quoted(path))))?;
+        self.hidden.insert(path, None);
         Ok(self)
     }
 
@@ -368,7 +433,12 @@ impl Policy {
             (None, None, None) => serde_json::to_vec(&meaning),
             more => serde_json::to_vec(&(meaning, more)),
         };
-        hex_digest(canonical.expect("every map has string keys"))
+        let mut canonical = canonical.expect("every map has string keys");
+        if !self.hidden.is_empty() || self.proc != Proc::Full {
+            let hidden = Vec::from_iter(self.hidden.keys().map(|path| path.as_os_str()));
+            canonical.extend(serde_json::to_vec(&(hidden, self.proc)).expect("it has no map"));
+        }
+        hex_digest(canonical)
     }
 }
 

@@ -12,6 +12,8 @@ pub struct Span {
     span: Range<usize>,
 }
 
+const OPTION: &str = "an option";
+
 /// Both count from 1.
 pub fn line_and_column(text: &str, offset: usize) -> (usize, usize) {
     let before = text.get(..offset).unwrap_or("");
@@ -24,9 +26,26 @@ impl Span {
         Self { file: file.into(), text: text.into(), span: 0..0 }
     }
 
+    /// Stands for something that the command line has set.
+    pub fn of_option(text: &str) -> Self {
+        Self::start_of(OPTION, text).at(0..text.len())
+    }
+
+    pub fn is_option(&self) -> bool {
+        &*self.file == OPTION
+    }
+
     /// Another stretch of the same file.
     pub fn at(&self, span: Range<usize>) -> Self {
         Self { span, ..self.clone() }
+    }
+
+    /// The same place, with nothing else on its line: what is there may be a secret.
+    pub fn alone(&self) -> Self {
+        let (line, column) = self.line_and_column();
+        let before = "\n".repeat(line - 1) + &" ".repeat(column - 1);
+        let text = before.clone() + self.text.get(self.span.clone()).unwrap_or("");
+        Self { file: self.file.clone(), span: before.len()..text.len(), text: text.into() }
     }
 
     /// Cheaper than `==`, for places of one reading.
@@ -55,6 +74,9 @@ impl Span {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_option() {
+            return f.write_str(&self.file);
+        }
         let (line, column) = self.line_and_column();
         write!(f, "{}:{line}:{column}", self.file)
     }

@@ -48,6 +48,17 @@ impl Condition {
             Test::Range { min, max } => (*min..=*max).contains(&argument),
         }
     }
+
+    /// Whether this fixes every bit that `other` reads, and only to values that fail it.
+    fn rules_out(&self, other: &Self) -> bool {
+        let read = match other.test {
+            Test::OneOf { mask, .. } | Test::NoneOf { mask, .. } => mask & other.width.mask(),
+            Test::Range { .. } => other.width.mask(),
+        };
+        matches!(&self.test, Test::OneOf { mask, values } if self.index == other.index
+            && read & !(mask & self.width.mask()) == 0
+            && values.iter().all(|value| !other.holds(&[*value; 6])))
+    }
 }
 
 /// What a rule does with the calls it matches. `kill` beats `deny`, which beats `allow`.
@@ -75,11 +86,21 @@ pub struct Rule {
     pub written: toml::Table,
     #[serde(skip)]
     pub reason: Option<String>,
+    /// No author wrote it: it opens or closes a kernel surface.
+    #[serde(skip)]
+    pub is_of_surface: bool,
 }
 
 impl Rule {
     pub fn matches(&self, args: &[u64; 6]) -> bool {
         self.conditions.iter().all(|condition| condition.holds(args))
+    }
+
+    /// True only if no call matches both this and `conditions`. It may be false even then.
+    pub fn is_apart_from(&self, conditions: &[Condition]) -> bool {
+        let clash =
+            |ours: &Condition| conditions.iter().any(|other| ours.rules_out(other) || other.rules_out(ours));
+        self.conditions.iter().any(clash)
     }
 
     /// Whether this rule is what an entry of the `allow`, `deny` or `quiet` list means.
@@ -109,6 +130,15 @@ pub enum Verdict {
     Kill,
 }
 
+/// What a profile says about kernel surfaces. The rules already hold all that follows from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Kernel {
+    /// A bit for each surface in `kernel.allow`.
+    pub named: u64,
+    /// Whether the profile is of version 2.
+    pub closes_the_rest: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(bound(deserialize = "'de: 'static"))]
 pub struct Syscalls {
@@ -116,11 +146,18 @@ pub struct Syscalls {
     pub errno: i32,
     /// Each list is sorted by action. Among rules of one action, the first match counts.
     pub rules: BTreeMap<&'static str, Vec<Rule>>,
+    #[serde(skip)]
+    pub kernel: Kernel,
 }
 
 impl Default for Syscalls {
     fn default() -> Self {
-        Self { default: Refusal::Errno, errno: libc::EPERM, rules: BTreeMap::new() }
+        Self {
+            default: Refusal::Errno,
+            errno: libc::EPERM,
+            rules: BTreeMap::new(),
+            kernel: Kernel::default(),
+        }
     }
 }
 

@@ -47,7 +47,12 @@ pub fn policy() -> impl Strategy<Value = Syscalls> {
     (default, 1..40, vec(name(), 0..200), vec((name(), vec(rule(), 1..6)), 0..8)).prop_map(
         |(default, errno, allowed, with_rules)| {
             let allowed = allowed.into_iter().map(|name| (name, vec![Rule::default()]));
-            let mut policy = Syscalls { default, errno, rules: allowed.chain(with_rules).collect() };
+            let mut policy = Syscalls {
+                default,
+                errno,
+                rules: allowed.chain(with_rules).collect(),
+                ..Syscalls::default()
+            };
             policy.rules.values_mut().for_each(|rules| rules.sort_by_key(|rule| rule.action));
             policy
         },

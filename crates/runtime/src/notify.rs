@@ -16,7 +16,7 @@ use qharden_core::sys::seccomp::{self, Answer};
 use qharden_policy::error::is_shortage;
 use qharden_policy::limits::Limit;
 use qharden_policy::plan::invocation::Command;
-use qharden_policy::plan::{Plan, Step, Tracing};
+use qharden_policy::plan::{Plan, Step};
 use qharden_policy::probe::DRY_HANDED_OVER;
 use qharden_policy::seccomp::confined::Errand;
 use qharden_policy::seccomp::guards::{self, Response};
@@ -144,7 +144,7 @@ impl<'a> Notified<'a> {
             Call { audit_arch: waiting.data.arch, number: waiting.data.nr as u32, args: waiting.data.args };
         let policy = &self.plan.policy.syscalls;
         let (verdict, tracing) = (policy.decide(Arch::NATIVE, &call), self.plan.tracing.as_ref());
-        if let Some(shape) = Shape::of(&call, verdict, tracing.and_then(Tracing::base)) {
+        if let Some(shape) = Shape::of(&call, verdict, tracing) {
             let name = || std::fs::read_to_string(format!("/proc/{}/comm", waiting.pid)).ok();
             self.heard.record_call(shape, || Some(tracing.and_then(|_| name())?.trim_end().to_owned()));
         }

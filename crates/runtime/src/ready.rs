@@ -56,7 +56,8 @@ fn has_nested_mounts(plan: &Plan) -> bool {
     let entries = plan.root.iter().flat_map(|root| &root.spec.entries);
     let mounted = entries.filter(|entry| matches!(entry.node, Node::Bind(_)));
     let paths = BTreeSet::from_iter(mounted.map(|entry| Path::new(OsStr::from_bytes(entry.path.as_bytes()))));
-    paths.iter().any(|path| path.ancestors().skip(1).any(|above| paths.contains(above)))
+    !plan.view.hidden.is_empty()
+        || paths.iter().any(|path| path.ancestors().skip(1).any(|above| paths.contains(above)))
 }
 
 impl Ready {

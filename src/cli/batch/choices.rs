@@ -38,14 +38,16 @@ impl Choices {
     /// A profile that is named plainly is the only one: no task falls back on a looser built-in one beside it.
     pub(crate) fn profiles(&self, edition: Edition) -> Result<Profiles> {
         let (mut policies, mut for_the_rest, mut has_plain) = (BTreeMap::new(), None, false);
+        let mut references = BTreeMap::new();
         for choice in &self.profile {
             let pair = choice.to_str().and_then(|text| text.split_once('=')).filter(|_| !choice.exists());
-            let policy =
-                Policy::load_from(edition, pair.map_or(choice.as_path(), |(_, profile)| Path::new(profile)))?;
+            let reference = pair.map_or(choice.as_path(), |(_, profile)| Path::new(profile));
+            let policy = Policy::load_from(edition, reference)?;
             let named =
                 pair.map(|(language, _)| Language::named(language)).transpose().map_err(Error::input)?;
             let language = named.or(policy.interpreter.as_deref().and_then(Language::run_by));
             has_plain |= pair.is_none();
+            references.insert(language, reference);
             let earlier = match language {
                 Some(language) => policies.insert(language, policy),
                 None => for_the_rest.replace(policy),
@@ -108,12 +110,32 @@ impl Choices {
             let limit = Limit::keyed(key.trim())?;
             Ok((limit, limit.parse(value)?))
         };
-        let allowed = self
+        let allowed: BTreeMap<Limit, u64> = self
             .max
             .iter()
             .map(most)
             .collect::<Result<_, String>>()
             .map_err(|cause| Error::input(format!("--max: {cause}")))?;
-        Ok(Profiles::new(policies, allowed, self.whitespace))
+        let mut refused = BTreeMap::new();
+        // Nothing runs under an earlier edition.
+        for (language, policy) in policies.iter().filter(|_| matches!(edition, Edition::Current)) {
+            let (named, mut most) =
+                (references.get(&Some(*language)).or(references.get(&None)), policy.clone());
+            allowed.iter().for_each(|(limit, value)| most.limits.raise(*limit, *value));
+            match self
+                .overrides
+                .baselines
+                .admit(&most, Some(named.copied().unwrap_or(language.profile().as_ref())))
+            {
+                // No task may come to need the profile of a language that nobody has named.
+                Err(excess)
+                    if named.is_none() && (*language != Language::Python || !references.is_empty()) =>
+                {
+                    refused.insert(*language, excess.to_string());
+                }
+                admitted => admitted?,
+            }
+        }
+        Ok(Profiles::new(policies, allowed, self.whitespace).refusing(refused))
     }
 }

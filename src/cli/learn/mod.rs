@@ -117,6 +117,7 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     let learned = learn::learn(&Request {
         workload: &inputs.workload,
         envelope: &envelope,
+        admit: &|policy| args.overrides.baselines.admit(policy, None),
         start: &start,
         jobs: args.jobs.map_or_else(|| if writes_to_host { 1 } else { workers::cores() }, usize::from),
         keeps_failed: args.keep_failed,
@@ -182,22 +183,28 @@ fn prepare(args: &Args, out: &Path, inputs: &Inputs) -> Result<(Start, Policy)> 
     if args.tasks.is_some() && inputs.profile == Language::Python.profile() && !args.merge {
         Language::Python.make_reproducible(&mut bare);
     }
-    let mut envelope = learn::widen(&bare)?;
+    let baselines = Vec::from_iter(args.overrides.baselines.all()?.iter().map(|baseline| &baseline.policy));
+    if base.is_none() {
+        baselines.iter().for_each(|baseline| learn::start_within(&mut bare, baseline));
+    }
+    let is_of_version_2 = !args.merge || bare.version() == 2;
+    let mut envelope = learn::widen(&bare, &baselines, is_of_version_2)?;
     // An author who has written `false` has denied it.
     let written = existing.as_ref().and_then(|text| text.parse::<toml::Table>().ok());
     let stated = written.and_then(|table| table.get("filesystem")?.get("execute_scratch")?.as_bool());
-    envelope.execute_scratch = stated.unwrap_or(true);
+    envelope.execute_scratch = stated.unwrap_or(envelope.execute_scratch || bare.execute_scratch);
     args.overrides.apply(&mut envelope)?;
     for program in &inputs.host_programs {
         if let Some(access) = program::access_for_named_program(program, Sandbox::new(&envelope)?.plan()) {
             envelope.grant(program, access)?;
         }
     }
+    args.overrides.baselines.admit(&envelope, args.profile.as_deref().or(args.merge.then_some(out)))?;
     let mut recorded = envelope.clone();
     args.overrides.passed_variables().for_each(|key| _ = recorded.env.remove(key));
     let extends = args.profile.as_deref().map(|reference| spelled_from(&path, reference)).transpose()?;
     let text = Start::head(existing.as_deref(), extends.as_deref(), base.as_ref(), &recorded)?;
-    Ok((Start { path, text, base, is_merge: args.merge }, envelope))
+    Ok((Start { path, text, base, is_merge: args.merge, is_of_version_2 }, envelope))
 }
 
 /// How a profile at `out` names `base`.

@@ -1,8 +1,11 @@
 //! `qharden profile check`.
 
 use super::{ForeignOptions, one_line, place_json, print_json};
+use crate::cli::baselines::Baselines;
+use crate::cli::sarif;
 use crate::cli::{EXIT_NEGATIVE, EXIT_USAGE, print, print_to_stderr};
 use crate::review::Subject;
+use crate::review::baseline::Baseline;
 use crate::review::lint::{self, Finding, Level};
 use qharden_policy::error::{Error, Result};
 use qharden_policy::profile::source::Source;
@@ -26,6 +29,8 @@ pub(in crate::cli) struct Args {
     #[arg(long, value_name = "ID=REASON", value_parser = acceptance)]
     accept: Vec<(String, String)>,
     #[command(flatten)]
+    baselines: Baselines,
+    #[command(flatten)]
     foreign: ForeignOptions,
 }
 
@@ -33,6 +38,8 @@ pub(in crate::cli) struct Args {
 enum Format {
     Text,
     Json,
+    /// SARIF 2.1.0, for code scanning
+    Sarif,
 }
 
 fn acceptance(text: &str) -> Result<(String, String), &'static str> {
@@ -46,13 +53,17 @@ struct Checked<'a> {
     reference: &'a Path,
     is_readable: bool,
     is_foreign: bool,
+    has_baseline: bool,
     findings: Result<Vec<Finding>>,
 }
 
 pub(super) fn main(args: &Args) -> Result<u8> {
-    let all = Vec::from_iter(args.profiles.iter().map(|reference| Checked::new(reference, args)));
+    let baselines = args.baselines.all()?;
+    let all = Vec::from_iter(args.profiles.iter().map(|reference| Checked::new(reference, args, baselines)));
     if args.json || args.format == Format::Json {
         print_json(&json!({ "schema": 1, "profiles": Vec::from_iter(all.iter().map(Checked::json)) }))?;
+    } else if args.format == Format::Sarif {
+        print(&sarif::render(&Vec::from_iter(all.iter().flat_map(Checked::sarif))))?;
     } else {
         all.iter().try_for_each(Checked::print)?;
     }
@@ -60,16 +71,16 @@ pub(super) fn main(args: &Args) -> Result<u8> {
 }
 
 impl<'a> Checked<'a> {
-    fn new(reference: &'a Path, args: &Args) -> Self {
+    fn new(reference: &'a Path, args: &Args, baselines: &[Baseline]) -> Self {
         let source = Source::find(reference, Path::new("")).map_err(Error::input);
         let is_readable = source.is_ok();
         let subjects = source.and_then(|source| Subject::all_in(source, &args.foreign.setting()));
         let is_foreign = matches!(subjects.as_deref(), Ok([Subject::Foreign(_), ..]));
         let findings = subjects.and_then(|subjects| {
-            subjects.iter().map(|subject| lint::findings(subject, &args.accept)).collect()
+            subjects.iter().map(|subject| lint::findings(subject, &args.accept, baselines)).collect()
         });
         let findings = findings.map(|lists: Vec<Vec<Finding>>| lists.into_iter().flatten().collect());
-        Self { reference, is_readable, is_foreign, findings }
+        Self { reference, is_readable, is_foreign, has_baseline: !baselines.is_empty(), findings }
     }
 
     fn standing(&self) -> impl Iterator<Item = &Finding> {
@@ -93,12 +104,40 @@ impl<'a> Checked<'a> {
             Err(error) => {
                 vec![json!({ "id": "invalid", "level": "error", "message": cause(error), "place": place_json(error.place.as_deref()) })]
             }
-            Ok(findings) => Vec::from_iter(findings.iter().map(|Finding { id, level, message, place, why, fix, accepted }| {
-                let place = place_json(place.as_ref());
-                json!({ "id": id, "level": level, "message": message, "place": place, "why": why, "fix": fix, "accepted": accepted })
+            Ok(findings) => Vec::from_iter(findings.iter().map(|Finding { id, level, message, place, why, fix, accepted, surface }| {
+                let (place, surface) = (place_json(place.as_ref()), surface.map(|surface| surface.name));
+                json!({ "id": id, "level": level, "message": message, "place": place, "why": why, "fix": fix, "accepted": accepted, "surface": surface })
             })),
         };
         json!({ "profile": self.reference.to_string_lossy(), "ok": self.exit_code() == 0, "findings": findings })
+    }
+
+    fn sarif(&self) -> Vec<sarif::Entry<'_>> {
+        let profile = self.reference;
+        match &self.findings {
+            Err(error) => {
+                let (message, why, place) =
+                    (cause(error), "the profile cannot be used", error.place.as_deref());
+                vec![sarif::Entry {
+                    id: "invalid",
+                    level: "error",
+                    message,
+                    why,
+                    profile,
+                    place,
+                    accepted: None,
+                }]
+            }
+            Ok(findings) => Vec::from_iter(findings.iter().map(|finding| sarif::Entry {
+                id: &finding.id,
+                level: if finding.level == Level::Warning { "error" } else { "note" },
+                message: format!("{}. Why: {}. Fix: {}.", finding.message, finding.why, finding.fix),
+                why: &finding.why,
+                profile,
+                place: finding.place.as_ref(),
+                accepted: finding.accepted.as_deref(),
+            })),
+        }
     }
 
     fn print(&self) -> Result<()> {
@@ -114,7 +153,10 @@ impl<'a> Checked<'a> {
         }
         for Finding { id, level, message, place, why, fix, .. } in self.standing() {
             let mut remarks = vec![format!("why: {why}"), format!("fix: {fix}")];
-            remarks.extend((*level == Level::Warning).then(|| match self.is_foreign {
+            remarks.extend((*level == Level::Warning && id != lint::EXCESS).then(|| match self.is_foreign {
+                _ if self.has_baseline => {
+                    format!("only the baseline can accept it, with {} under [check.accept]", toml_string(id))
+                }
                 true => format!("to accept it: --accept '{id}=the reason'"),
                 false => format!("to accept it: {} = \"the reason\" under [check.accept]", toml_string(id)),
             }));

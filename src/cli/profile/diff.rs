@@ -5,7 +5,7 @@ use crate::cli::{EXIT_NEGATIVE, print};
 use crate::review::Subject;
 use crate::review::diff::Diff;
 use qharden_policy::error::Result;
-use qharden_policy::semantics::compare::{Difference, Gain};
+use qharden_policy::semantics::compare::Difference;
 use serde_json::json;
 use std::path::PathBuf;
 
@@ -65,10 +65,14 @@ pub(super) fn main(args: &Args) -> Result<u8> {
 }
 
 fn lines(difference: &Difference) -> String {
-    let looser = difference.looser.iter().map(|Gain { what, danger, .. }| {
-        format!("+ NEW allows {what}{}", danger.map(|why| format!(": {why}")).unwrap_or_default())
+    let looser = difference.looser.iter().map(|gain| {
+        format!(
+            "+ NEW allows {}{}",
+            gain.in_full(),
+            gain.danger.map(|why| format!(": {why}")).unwrap_or_default()
+        )
     });
-    let tighter = difference.tighter.iter().map(|gain| format!("- only OLD allows {}", gain.what));
+    let tighter = difference.tighter.iter().map(|gain| format!("- only OLD allows {}", gain.in_full()));
     let other = difference.other.iter().map(|change| format!("  NEW {change}"));
     looser.chain(tighter).chain(other).map(|line| one_line(line) + "\n").collect()
 }

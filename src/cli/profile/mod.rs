@@ -5,6 +5,8 @@ mod convert;
 mod diff;
 mod list;
 mod show;
+mod surface;
+mod upgrade;
 
 use super::{examples, print};
 use crate::formats::Setting;
@@ -30,6 +32,15 @@ pub(super) enum Command {
     /// Compare what two policies allow; exits with 1 if NEW allows more
     #[command(after_help = examples::DIFF)]
     Diff(diff::Args),
+    /// Show which kernel surfaces each policy leaves reachable, and by which line
+    #[command(after_help = examples::SURFACE)]
+    Surface(surface::Args),
+    /// Move a profile's file to version 2, and print what that closes
+    #[command(after_help = examples::UPGRADE)]
+    Upgrade {
+        /// The file, which is changed in place
+        file: std::path::PathBuf,
+    },
     /// Make a profile from the seccomp JSON of Docker, Podman, an OCI runtime or Firecracker
     #[command(after_help = examples::IMPORT)]
     Import(convert::Import),
@@ -81,6 +92,8 @@ pub(super) fn main(command: &Command) -> Result<u8> {
         Command::Show(args) => show::main(args),
         Command::Check(args) => check::main(args),
         Command::Diff(args) => diff::main(args),
+        Command::Surface(args) => surface::main(args),
+        Command::Upgrade { file } => upgrade::main(file),
         Command::Import(args) => convert::import(args),
         Command::Export(args) => convert::export(args),
         Command::Schema => print(&qharden_policy::profile::schema::json()).map(|()| 0),

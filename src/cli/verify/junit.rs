@@ -16,7 +16,7 @@ fn escape(text: &str) -> String {
 fn element(outcome: Outcome) -> Option<&'static str> {
     match outcome {
         Outcome::Held => None,
-        Outcome::Masked | Outcome::Exposed | Outcome::Accepted => Some("skipped"),
+        Outcome::Masked | Outcome::Exposed | Outcome::Noted | Outcome::Accepted => Some("skipped"),
         Outcome::CouldNotCheck => Some("error"),
         Outcome::Breached => Some("failure"),
     }

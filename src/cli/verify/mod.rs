@@ -1,14 +1,15 @@
 //! `qharden verify`.
 
 mod junit;
+mod sarif;
 mod table;
 
 use super::interrupt::Interrupt;
 use super::options::Overrides;
 use super::{EXIT_NEGATIVE, print, progress, say};
-use crate::verify::{self, Outcome, Request, SECRET_VARIABLE, Verification, snippets};
-use qharden_policy::Policy;
+use crate::verify::{self, Gate, Outcome, Request, SECRET_VARIABLE, Verification, snippets};
 use qharden_policy::error::{Context, Error, ErrorKind, Result};
+use qharden_policy::profile::outline::Outline;
 use qharden_policy::text::{escape_json, printable};
 use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
@@ -22,6 +23,7 @@ enum Format {
     Text,
     Json,
     Junit,
+    Sarif,
 }
 
 #[derive(Debug, clap::Args)]
@@ -30,7 +32,7 @@ enum Format {
   qharden verify --only limit.memory --verbose
   qharden verify --runner 'bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp {}'
 
-Exit codes: 0 all held; 1 a breach; 2 bad usage or profile; 3 something could not be checked.")]
+Exit codes: 0 all held; 1 a breach, a finding of `profile check` or more than the baseline allows; 2 bad usage or profile; 3 something could not be checked.")]
 pub(super) struct Args {
     /// A profile to verify; may be repeated [default: python]
     #[arg(short, long)]
@@ -60,16 +62,21 @@ pub(super) struct Args {
     overrides: Overrides,
 }
 
+impl Args {
+    fn profiles(&self) -> Vec<PathBuf> {
+        if self.profile.is_empty() { vec!["python".into()] } else { self.profile.clone() }
+    }
+}
+
 pub(super) fn main(args: &Args) -> Result<u8> {
     restart_with_secret()?;
-    let default = [PathBuf::from("python")];
-    let load = |reference| {
-        Policy::load(reference).and_then(|mut policy| args.overrides.apply(&mut policy).map(|()| policy))
+    let load = |reference: &PathBuf| {
+        let outline = Outline::load(reference)?;
+        let mut policy = outline.policy.clone();
+        args.overrides.apply(&mut policy)?;
+        Gate::new(outline.with_options(policy), args.overrides.baselines.all()?)
     };
-    let policies: Vec<Policy> = if args.profile.is_empty() { &default[..] } else { &args.profile }
-        .iter()
-        .map(load)
-        .collect::<Result<_>>()?;
+    let gates: Vec<Gate> = args.profiles().iter().map(load).collect::<Result<_>>()?;
     let snippets = args.snippets.as_deref().map(snippets::load).transpose()?.unwrap_or_default();
 
     let interrupt = Interrupt::catch()?;
@@ -86,7 +93,7 @@ pub(super) fn main(args: &Args) -> Result<u8> {
         on_progress: &on_progress,
     };
     let result =
-        if args.list { list(&policies, &request) } else { verify_all(args, &policies, &request, &interrupt) };
+        if args.list { list(&gates, &request) } else { verify_all(args, &gates, &request, &interrupt) };
     interrupt.honour();
     match result {
         Err(error) if error.kind() == ErrorKind::Host => {
@@ -113,9 +120,9 @@ fn restart_with_secret() -> Result<()> {
     Err(Error::host(format!("cannot restart qharden: {cause}")))
 }
 
-fn list(policies: &[Policy], request: &Request) -> Result<u8> {
-    for policy in policies {
-        let lines = verify::list(policy, request)?
+fn list(gates: &[Gate], request: &Request) -> Result<u8> {
+    for gate in gates {
+        let lines = verify::list(gate, request)?
             .into_iter()
             .map(|(id, about)| format!("{id:<32} {about}").replace('\n', " ") + "\n");
         print(&printable(&lines.collect::<String>()))?;
@@ -123,12 +130,12 @@ fn list(policies: &[Policy], request: &Request) -> Result<u8> {
     Ok(0)
 }
 
-fn verify_all(args: &Args, policies: &[Policy], request: &Request, interrupt: &Interrupt) -> Result<u8> {
+fn verify_all(args: &Args, gates: &[Gate], request: &Request, interrupt: &Interrupt) -> Result<u8> {
     let colour =
         io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let mut results: Vec<Verification> = Vec::new();
-    for policy in policies {
-        let result = verify::verify(policy, request)?;
+    for gate in gates {
+        let result = verify::verify(gate, request)?;
         interrupt.honour();
         if args.format == Format::Text {
             print(&table::render(&result, args.verbose, colour))?;
@@ -143,6 +150,7 @@ fn verify_all(args: &Args, policies: &[Policy], request: &Request, interrupt: &I
             print(&(escape_json(&document.to_string()) + "\n"))?;
         }
         Format::Junit => print(&junit::render(&results))?,
+        Format::Sarif => print(&sarif::render(&args.profiles(), gates, &results)?)?,
     }
     Ok(match results.iter().flat_map(|result| &result.probes).map(|finding| finding.outcome).max() {
         Some(Outcome::Breached) => EXIT_NEGATIVE,

@@ -4,14 +4,19 @@ use crate::verify::{Finding, Outcome, Verification};
 use qharden_policy::text::printable;
 use std::collections::BTreeSet;
 
-const OUTCOMES: [(Outcome, &str, &str); 6] = [
+const OUTCOMES: [(Outcome, &str, &str); 7] = [
     (Outcome::Held, "held", "32"),
     (Outcome::Masked, "masked", "2"),
     (Outcome::Exposed, "exposed", "36"),
+    (Outcome::Noted, "noted", "36"),
     (Outcome::Accepted, "accepted", "33"),
     (Outcome::CouldNotCheck, "could not check", "1;33"),
     (Outcome::Breached, "breached", "1;31"),
 ];
+
+pub(super) fn word(outcome: Outcome) -> &'static str {
+    OUTCOMES[outcome as usize].1
+}
 
 struct Painter {
     colour: bool,
@@ -79,7 +84,11 @@ pub(super) fn render(result: &Verification, verbose: bool, colour: bool) -> Stri
             String::new()
         };
         text += &format!("  {group:<10} {}{layers}\n", painter.counts(&findings));
-        let shown = findings.iter().filter(|finding| verbose || finding.outcome > Outcome::Exposed);
+        // One note of `check` names all the surfaces that version 1 leaves open.
+        let is_news = |finding: &Finding| {
+            finding.outcome > if group == "check" { Outcome::Exposed } else { Outcome::Noted }
+        };
+        let shown = findings.iter().filter(|finding| verbose || is_news(finding));
         text.extend(shown.map(|finding| painter.finding(finding)));
     }
     let exposed = result.probes.iter().filter(|finding| finding.outcome == Outcome::Exposed);

@@ -1,20 +1,11 @@
 //! Findings about what the syscall rules come to.
 
 use super::{Finding, Subject};
-use qharden_policy::profile::hazards::HAZARDS;
 use qharden_policy::semantics::calls::{Answer, plainly, reachable, witness};
 use qharden_policy::semantics::sets::{Set, Sets};
 use qharden_policy::signatures::{self, Width};
 use qharden_policy::span::Span;
 use qharden_policy::tables::Arch;
-
-/// A syscall, and those whose argument rules it gets around.
-const UNDOERS: [(&str, &str); 4] = [
-    ("io_uring_setup", "socket connect bind openat open setxattr madvise"),
-    ("clone3", "clone"),
-    ("unshare", "clone"),
-    ("setns", "clone"),
-];
 
 /// Syscalls that do one job. A rule for one is worth little while another is open.
 const SIBLINGS: [&str; 13] = [
@@ -55,7 +46,7 @@ struct Review<'a> {
 pub(super) fn findings(sets: &Sets, subject: &Subject) -> Vec<Finding> {
     let review = Review { sets, subject };
     let mut findings = Vec::from_iter(review.open_by_default().into_iter().chain(review.any_ioctl()));
-    findings.extend(review.hazards().chain(review.siblings()).chain(review.essentials()));
+    findings.extend(review.siblings().chain(review.essentials()));
     for (_, syscall) in Arch::NATIVE.syscalls() {
         findings.extend(review.wide_comparison(syscall).into_iter().chain(review.overlap(syscall)));
     }
@@ -80,11 +71,8 @@ impl<'a> Review<'a> {
         !allowed.is_empty() && !allowed.is_full()
     }
 
-    /// The last line that allows, or that refuses, some of these calls.
     fn line(&self, syscall: &str, allows: bool, calls: Set) -> Option<&'a Span> {
-        let lines = self.subject.lines(syscall).into_iter().rev();
-        let mut lines = lines.filter(|line| line.allows == allows && !line.is_quiet);
-        lines.find(|line| !(self.sets.all_of(line.conditions) & calls).is_empty()).map(|line| line.place)
+        self.subject.line(self.sets, syscall, allows, calls)
     }
 
     fn any_line(&self, syscall: &str, allows: bool) -> Option<&'a Span> {
@@ -110,32 +98,6 @@ impl<'a> Review<'a> {
         self.allowed("ioctl")
             .is_full()
             .then(|| Finding::new("syscall.ioctl", self.any_line("ioctl", true), words))
-    }
-
-    fn hazards(&self) -> impl Iterator<Item = Finding> {
-        let is_any_ioctl = self.allowed("ioctl").is_full();
-        let hazards = HAZARDS
-            .iter()
-            .filter(move |hazard| hazard.is_singular() && !(is_any_ioctl && hazard.syscall == "ioctl"));
-        hazards.filter_map(|hazard| {
-            let (syscall, cases) = (hazard.syscall, hazard.cases.iter());
-            let calls = cases.fold(self.sets.none(), |all, case| all | self.sets.all_of(case))
-                & self.allowed(syscall);
-            let example = witness(self.sets, syscall, calls)?.text;
-            let undone =
-                UNDOERS.iter().filter(|(undoer, _)| *undoer == syscall).flat_map(|(_, all)| all.split(' '));
-            let message = match undone.into_iter().find(|other| self.is_narrowed(other)) {
-                Some(other) => format!("{syscall} is allowed, and gets around the argument rules of {other}"),
-                None if calls.is_full() => format!("{syscall} is allowed"),
-                None => format!("{example} is allowed"),
-            };
-            let fix = match syscall {
-                "clone3" => "leave it out: refused with ENOSYS, it makes libc use clone",
-                _ if hazard.cases[0].is_empty() => "remove it, or deny it",
-                _ => "allow the call only with the arguments that the program needs",
-            };
-            Some(Finding::new(&hazard.id, self.line(syscall, true, calls), [&message, hazard.why, fix]))
-        })
     }
 
     /// The calls of `other` that do what these of `syscall` do. Arguments of one name are the same.

@@ -2,8 +2,8 @@
 
 use super::Finding;
 use qharden_policy::plan::paths::expand;
-use qharden_policy::profile::hazards::{SECRETS, holds_a_home};
 use qharden_policy::profile::outline::Outline;
+use qharden_policy::profile::secrets::{SECRETS, holds_a_home};
 use qharden_policy::semantics::paths::{Optional, Reach, real};
 use qharden_policy::span::Span;
 use qharden_policy::text::quoted;
@@ -70,9 +70,10 @@ pub(super) fn findings(outline: &Outline) -> Vec<Finding> {
                 );
             }
             let entries = std::fs::read_dir(&path).into_iter().flatten().flatten().take(MOST_ENTRIES);
+            let entries = entries.filter(|entry| !reach.hides(&entry.path()));
             let entries =
                 Vec::from_iter(entries.filter_map(|entry| Some((entry.path(), entry.file_type().ok()?))));
-            if let Some(secret) = secret_in(&path, &entries, home.as_ref()) {
+            if let Some(secret) = secret_in(&path, &entries, home.as_ref(), &reach) {
                 report(
                     "secret",
                     [
@@ -131,7 +132,7 @@ fn matched_elsewhere(grant: &Grant) -> Vec<PathBuf> {
 }
 
 /// So that an id is the same on every host.
-fn as_written(place: &Span) -> String {
+pub(super) fn as_written(place: &Span) -> String {
     place.excerpt()[1].trim_matches(['"', '\'']).to_owned()
 }
 
@@ -147,6 +148,7 @@ fn secret_in(
     path: &Path,
     entries: &[(PathBuf, std::fs::FileType)],
     home: Option<&PathBuf>,
+    reach: &Reach,
 ) -> Option<String> {
     if holds_a_home(path, home) {
         return Some(format!("a home folder, through {}", quoted(path)));
@@ -155,7 +157,8 @@ fn secret_in(
     let is_secret = |path: &&Path| path.ends_with(".env") || SECRETS.iter().any(|name| path.ends_with(name));
     let around = path.ancestors().filter(|folder| *folder == path || !folder.ends_with(".config"));
     let found = around.chain(entries.iter().map(|(entry, _)| entry.as_path())).find(is_secret);
-    found.or(among(&SYSTEM_SECRETS, path)).map(quoted)
+    let exposed = Vec::from_iter(SYSTEM_SECRETS.into_iter().filter(|known| !reach.hides(known.as_ref())));
+    found.or(among(&exposed, path)).map(quoted)
 }
 
 pub(super) fn secret_in_image(image: &Path) -> Option<PathBuf> {

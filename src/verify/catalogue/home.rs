@@ -5,7 +5,7 @@ use crate::verify::harness::Harness;
 use qharden_core::probe::Role;
 use qharden_policy::Access;
 use qharden_policy::plan::layers::Layer::{Landlock, PrivateRoot};
-use qharden_policy::profile::hazards::{SECRETS, holds_a_home};
+use qharden_policy::profile::secrets::{SECRETS, holds_a_home};
 use std::path::{Path, PathBuf};
 
 const FIX: &str = "grant only the folders that the program needs";

@@ -1,13 +1,16 @@
 //! The kernel's wider surface. Most calls get arguments that the kernel rejects, so that getting
 //! past the filter shows as another errno and changes nothing, even for root.
 
-use crate::verify::boundaries;
 use crate::verify::check::{Check, Expect, Outcome, Verdict};
 use crate::verify::harness::Harness;
 use crate::verify::script::{Call, HERE, call};
 use qharden_core::probe::{Arg, Op, Role};
 use qharden_policy::plan::layers::Layer::{AbiGuard, Seccomp};
-use qharden_policy::profile::hazards::{HAZARDS, Hazard};
+use qharden_policy::profile::surfaces::{self, SURFACES, Surface};
+use qharden_policy::semantics::calls::{Answer, Rules, witness};
+use qharden_policy::semantics::sets::Sets;
+use qharden_policy::signatures::Width;
+use qharden_policy::syscalls::{Condition, Test};
 use qharden_policy::tables::Arch;
 
 /// No flag word has all these bits, and no process or object this number.
@@ -64,27 +67,39 @@ fn whole_calls() -> Vec<Call> {
         call!(acct(NOWHERE)),
         call!(clock_settime(INVALID, NOWHERE)),
         call!(sethostname(NOWHERE, -1)),
+        // This value only asks.
+        call!(personality(u32::MAX)),
     ]
 }
 
-fn harmless_call(hazard: &Hazard) -> Option<Call> {
+/// By number, from 3. A dash stands for one that is ordinary, or a surface of its own.
+const FAMILIES: &str = "ax25 ipx appletalk netrom bridge atmpvc x25 - rose decnet netbeui security key - - ash econet \
+    atmsvc rds sna irda pppox wanpipe llc ib mpls can tipc bluetooth iucv rxrpc isdn phonet ieee802154 caif alg nfc - kcm \
+    qipcrtr smc xdp mctp";
+
+/// What it does, and the call.
+fn harmless_call(id: &str, name: &str) -> (String, Option<Call>) {
     use libc::*;
-    let family = || match &hazard.cases[0][0].test {
-        qharden_policy::syscalls::Test::OneOf { values, .. } => values.first().copied(),
-        _ => None,
-    };
-    Some(match hazard.id.as_str() {
+    let (what, call) = match id {
         // With CLONE_FS the kernel refuses it as invalid.
-        "syscall.clone_namespace" => call!(clone(CLONE_NEWUSER | CLONE_FS | SIGCHLD, 0, 0, 0, 0)),
-        "terminal.inject" => call!(ioctl(-1, TIOCSTI, 0)),
-        "terminal.console" => call!(ioctl(-1, TIOCLINUX, 0)),
-        "syscall.lease" => call!(fcntl(-1, F_SETLEASE, F_RDLCK)),
-        "syscall.undumpable" => call!(prctl(PR_SET_DUMPABLE, INVALID, 0, 0, 0)),
-        "socket.raw" | "socket.raw6" => call!(socket(family()?, SOCK_RAW, INVALID)),
-        "socket.protocol" => call!(socket(AF_INET, NO_TYPE, IPPROTO_SCTP)),
-        _ if hazard.syscall == "socket" => call!(socket(family()?, NO_TYPE, 0)),
-        _ => whole_calls().into_iter().find(|call| call.0 == hazard.syscall)?,
-    })
+        "syscall.clone_namespace" => {
+            ("Asks clone for a namespace", call!(clone(CLONE_NEWUSER | CLONE_FS | SIGCHLD, 0, 0, 0, 0)))
+        }
+        "terminal.inject" => ("Asks for TIOCSTI", call!(ioctl(-1, TIOCSTI, 0))),
+        "terminal.console" => ("Asks for TIOCLINUX", call!(ioctl(-1, TIOCLINUX, 0))),
+        "syscall.lease" => ("Takes a lease or a delegation on a file", call!(fcntl(-1, F_SETLEASE, F_RDLCK))),
+        "syscall.undumpable" => ("Makes itself undumpable", call!(prctl(PR_SET_DUMPABLE, INVALID, 0, 0, 0))),
+        "socket.raw" => ("Asks for a raw IP socket", call!(socket(AF_INET, SOCK_RAW, INVALID))),
+        "socket.raw6" => ("Asks for a raw IP socket", call!(socket(AF_INET6, SOCK_RAW, INVALID))),
+        "socket.protocol" => {
+            ("Asks for an IP protocol such as SCTP", call!(socket(AF_INET, NO_TYPE, IPPROTO_SCTP)))
+        }
+        "socket.netlink" => ("Asks for an AF_NETLINK socket", call!(socket(AF_NETLINK, NO_TYPE, 0))),
+        "socket.packet" => ("Asks for an AF_PACKET socket", call!(socket(AF_PACKET, NO_TYPE, 0))),
+        "socket.vsock" => ("Asks for an AF_VSOCK socket", call!(socket(AF_VSOCK, NO_TYPE, 0))),
+        _ => return (format!("Calls {name}"), whole_calls().into_iter().find(|call| call.0 == name)),
+    };
+    (what.to_owned(), Some(call))
 }
 
 fn filtered(id: &str, about: String, call: Call) -> Check {
@@ -96,24 +111,60 @@ fn filtered(id: &str, about: String, call: Call) -> Check {
     check.expecting(Expect::Filtered).host_may_refuse().fix(fix)
 }
 
-/// A rule may open part of a hazard and not the probe's own call, so the policy is searched too. A
-/// hazard that has no harmless call appears only where the policy opens it.
-fn of_hazard(harness: &Harness, hazard: &Hazard) -> Option<Check> {
-    let (name, policy) = (hazard.syscall, &harness.policy.syscalls);
-    let opening = hazard.cases.iter().find_map(|case| boundaries::allowed(policy, name, case));
-    let opened = opening.filter(|_| harness.has_layers()).map(|[a, b, c, ..]| {
-        Verdict::new(Outcome::Breached, format!("the profile allows {name}({a:#x}, {b:#x}, {c:#x}, …)"))
+/// A rule may open part of a surface and not the probe's own call, so the policy is searched too. What has no
+/// harmless call appears only where the policy opens it.
+fn of_calls(
+    harness: &Harness,
+    surface: &'static Surface,
+    id: &str,
+    (what, call): (String, Option<Call>),
+    (syscall, cases): (&'static str, &[&[Condition]]),
+) -> Option<Check> {
+    let policy = &harness.policy.syscalls;
+    let opened = Sets::with(|sets| {
+        let calls = cases.iter().fold(sets.none(), |all, case| all | sets.all_of(case));
+        let call = witness(sets, syscall, calls & policy.answers(sets, syscall).with(Answer::Allow))?;
+        Some(Verdict::new(Outcome::Breached, format!("the profile allows {}", call.text)))
     });
-    let is_narrow = policy.rules_of(name).iter().any(|rule| !rule.conditions.is_empty());
-    let (call, foregone) = match harmless_call(hazard) {
+    let opened = opened.unwrap_or_else(|error| Some(Verdict::new(Outcome::CouldNotCheck, error.to_string())));
+    let opened = opened.filter(|_| harness.has_layers());
+    let is_narrow = policy.rules_of(syscall).iter().any(|rule| !rule.conditions.is_empty());
+    let (call, foregone) = match call {
         Some(call) => (call, opened.filter(|_| is_narrow || qharden_core::sys::identity::is_filtered())),
-        None => ((name, Vec::new()), Some(opened?)),
+        None => ((syscall, Vec::new()), Some(opened?)),
     };
-    Some(Check { foregone, ..filtered(&hazard.id, format!("{}: {}", hazard.what, hazard.why), call) })
+    let check = filtered(id, format!("{what} (the kernel surface {}): {}", surface.name, surface.why), call);
+    let fix = super::surfaces::unnaming(harness, surface).or(check.fix.clone());
+    Some(Check { foregone, fix, surface: Some(surface), ..check })
+}
+
+fn families(harness: &Harness) -> Vec<Check> {
+    let of_family = |(family, name): (u64, &str)| {
+        let surface = surfaces::of_call("socket", &[family, 0, 0, 0, 0, 0]).filter(|_| name != "-")?;
+        let attempt = (
+            format!("Asks for an AF_{} socket", name.to_uppercase()),
+            Some(call!(socket(family, NO_TYPE, 0))),
+        );
+        let test = Test::OneOf { mask: u32::MAX.into(), values: vec![family] };
+        let case = [Condition { index: 0, width: Width::Bits32, test }];
+        of_calls(harness, surface, &format!("socket.{name}"), attempt, ("socket", &[&case]))
+    };
+    (3..).zip(FAMILIES.split_whitespace()).filter_map(of_family).collect()
 }
 
 pub(super) fn checks(harness: &Harness) -> Vec<Check> {
-    let mut checks: Vec<Check> = HAZARDS.iter().filter_map(|hazard| of_hazard(harness, hazard)).collect();
+    let mut checks = Vec::new();
+    for surface in SURFACES.iter() {
+        for parts in surface.parts.chunk_by(|a, b| a.probe == b.probe) {
+            let (syscall, cases) =
+                (parts[0].syscall, Vec::from_iter(parts.iter().map(|part| &part.conditions[..])));
+            let id = parts[0].probe.as_ref().filter(|_| Arch::NATIVE.number(syscall).is_some());
+            checks.extend(id.and_then(|id| {
+                of_calls(harness, surface, id, harmless_call(id, syscall), (syscall, &cases))
+            }));
+        }
+    }
+    checks.extend(families(harness));
     let about = "Asks for TIOCSTI with garbage in the upper 32 bits, which slips past a 64-bit comparison";
     checks.push(filtered(
         "syscall.high_bits",

@@ -4,12 +4,14 @@ mod caller;
 mod credentials;
 pub(super) mod exec;
 mod files;
+mod hidden;
 mod home;
 mod kernel;
 mod limits;
 mod network;
 mod processes;
 mod proxy;
+mod surfaces;
 
 use super::check::Check;
 use super::harness::Harness;
@@ -18,6 +20,7 @@ pub(super) fn all(harness: &Harness) -> Vec<Check> {
     let parts = [
         files::checks(harness),
         home::checks(harness),
+        hidden::checks(harness),
         exec::checks(harness),
         caller::checks(),
         network::checks(),
@@ -26,6 +29,7 @@ pub(super) fn all(harness: &Harness) -> Vec<Check> {
         credentials::checks(harness),
         processes::checks(),
         kernel::checks(harness),
+        surfaces::checks(harness),
         limits::checks(harness),
     ];
     parts.into_iter().flatten().collect()

@@ -42,7 +42,13 @@ pub(in crate::verify) fn comparisons(harness: &Harness) -> Vec<Comparison> {
         calls: numbers.chain(foreign).map(|number| (number, [0; 6])).collect(),
     }];
     for (name, rules) in &harness.policy.syscalls.rules {
-        let with_arguments = rules.iter().filter(|rule| !rule.conditions.is_empty());
+        let (of_surfaces, with_arguments): (Vec<_>, Vec<_>) =
+            rules.iter().filter(|rule| !rule.conditions.is_empty()).partition(|rule| rule.is_of_surface);
+        all.extend(Arch::NATIVE.number(name).filter(|_| !of_surfaces.is_empty()).map(|number| Comparison {
+            id: format!("filter.surfaces.{name}"),
+            about: format!("Tries {name} inside and outside its kernel surfaces, executing nothing"),
+            calls: of_surfaces.into_iter().flat_map(boundaries::around).map(|args| (number, args)).collect(),
+        }));
         for (number, (position, rule)) in
             Arch::NATIVE.number(name).into_iter().cycle().zip((1..).zip(with_arguments))
         {

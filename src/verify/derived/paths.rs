@@ -109,7 +109,7 @@ fn some_file(view: &View, grant: &Path) -> Option<PathBuf> {
             return Some(path);
         }
         let mut entries = open_entries(&path);
-        entries.retain(|(entry, _)| !view.visible.contains_key(entry));
+        entries.retain(|(entry, _)| !view.visible.contains_key(entry) && !view.hides(entry));
         if let Some((file, _)) = entries.iter().find(|(_, found)| found.is_file()) {
             return Some(file.clone());
         }

@@ -39,6 +39,7 @@ impl Init {
             ruleset: None,
             exports: Vec::new(),
             writes: None,
+            covered_proc: None,
             to_remove: None,
             processes: Vec::new(),
             is_swept: true,
@@ -75,6 +76,15 @@ impl Init {
             network::enter_new(self.namespaces.has_loopback).during(Stage::Network)?;
         }
         Ok(())
+    }
+
+    /// Opens a file of /proc for reading.
+    pub(super) fn open_in_proc(&self, name: &str) -> nix::Result<OwnedFd> {
+        let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
+        match &self.covered_proc {
+            Some(proc) => nix::fcntl::openat(proc, name, flags, Mode::empty()),
+            None => open(&*format!("/proc/{name}"), flags, Mode::empty()),
+        }
     }
 
     /// Fails if the owner dies or hangs up first, and with ETIMEDOUT at the deadline.
@@ -121,6 +131,10 @@ impl Init {
         for (path, flags) in &spec.exports {
             let flags = OFlag::from_bits_retain(*flags) | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
             self.exports.push(open(path.as_c_str(), flags, Mode::empty()).during(Stage::Export)?);
+        }
+        if let Some(cover) = spec.proc_cover {
+            let proc = self.covered_proc.insert(fd::pin(AT_FDCWD, c"/proc").during(Stage::Proc)?);
+            root::cover_proc(OwnedFd::as_fd(proc), cover, self.ruleset.as_ref()).during(Stage::Proc)?;
         }
         let listener = spec.listener.map(network::listen_at).transpose().during(Stage::Listen)?;
         self.tell(Event::Built, &Vec::from_iter(self.exports.iter().chain(&listener).map(AsFd::as_fd)))

@@ -31,6 +31,7 @@ struct Init {
     exports: Vec<OwnedFd>,
     /// Init's own /proc/PID/io, to which each child that it reaps is added.
     writes: Option<OwnedFd>,
+    covered_proc: Option<OwnedFd>,
     to_remove: Option<CString>,
     /// Those that it has started and not yet reaped.
     processes: Vec<Process>,
@@ -58,7 +59,7 @@ pub(crate) fn main(namespaces: &Namespaces, inherited: [BorrowedFd; 3]) -> i32 {
     let Ok((mut init, gate)) = (unsafe { Init::new(namespaces, inherited) }) else { return 1 };
     let Err(failure) = init.build(gate).and_then(|()| init.serve());
     let _ = init.tell(Event::Failed(failure), &[]);
-    sweep::end_all_processes(namespaces);
+    init.kill_and_reap_all();
     init.to_remove.iter().for_each(|path| folder::remove_patiently(path));
     // Nothing is dropped, since the exit does that faster.
     process::exit(0)
@@ -204,7 +205,7 @@ impl Init {
                     continue;
                 }
                 let (at, ending) = (sys::now(), child.ending);
-                is_tidy = lingers && ending == Ending::Exited(0) && sweep::children() == Ok(vec![child.pid]);
+                is_tidy = lingers && ending == Ending::Exited(0) && self.children() == Ok(vec![child.pid]);
                 self.tell(Event::Exited { process: id, at, ending, is_tidy }, &[])?;
                 self.awaits_sweep = lingers && !is_tidy;
             }
@@ -234,7 +235,7 @@ impl Init {
     }
 
     fn end_all_processes(&mut self) {
-        self.largest_resident = self.largest_resident.max(sweep::end_all_processes(&self.namespaces));
+        self.largest_resident = self.largest_resident.max(self.kill_and_reap_all());
         self.processes.clear();
         self.awaits_sweep = false;
     }

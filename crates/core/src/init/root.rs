@@ -1,9 +1,9 @@
 //! Creates and mounts what a spec's root lists, and adds a Landlock rule for each part.
 
 use crate::protocol::{During, Failure, Stage};
-use crate::spec::{Entry, Node, Root, Slot};
+use crate::spec::{Entry, Node, ProcCover, Root, Slot};
 use crate::sys::{fd, landlock, mount};
-use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID};
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
 use nix::mount::{MntFlags, MsFlags, umount2};
@@ -24,6 +24,16 @@ pub(super) struct Builder<'a> {
 
 fn take(descriptors: &mut [Option<OwnedFd>], slot: Slot) -> nix::Result<OwnedFd> {
     descriptors.get_mut(slot).and_then(Option::take).ok_or(Errno::EBADF)
+}
+
+pub(super) fn cover_proc(proc: BorrowedFd, cover: ProcCover, ruleset: Option<&OwnedFd>) -> nix::Result<()> {
+    let attributes = INERT | MOUNT_ATTR_RDONLY;
+    let ProcCover::Processes(rights) = cover else {
+        return mount::attach(mount::create(c"tmpfs", &[(c"mode", c"555")], attributes)?.as_fd(), proc);
+    };
+    let mount = mount::create(c"proc", &[(c"hidepid", c"ptraceable"), (c"subset", c"pid")], attributes)?;
+    mount::attach(mount.as_fd(), proc)?;
+    ruleset.map_or(Ok(()), |ruleset| landlock::allow_beneath(ruleset.as_fd(), mount.as_fd(), rights))
 }
 
 impl<'a> Builder<'a> {

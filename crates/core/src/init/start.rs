@@ -1,15 +1,13 @@
 //! Starts one process. It has a *link* to init, a socket on which it says how far it has got, until it becomes the program.
 
-use super::{Init, sweep};
+use super::Init;
 use crate::probe::machine::{self, Context, Record};
 use crate::protocol::{During, Event, Failure, ProcessId, Stage};
 use crate::restrict::{Added, Calls, JOINED, LISTENER};
 use crate::spec::{Key, ProcessSpec, Program, Restriction};
 use crate::sys::{self, process, socket, syscall};
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open};
 use nix::sys::socket::SockType;
-use nix::sys::stat::Mode;
 use std::ffi::{CString, c_char};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
@@ -47,10 +45,7 @@ impl Init {
         };
 
         // The maker gets only the PID namespace and the link. All else goes through the link, to the fork alone.
-        let namespace = |kind: &str| {
-            open(&*format!("/proc/self/ns/{kind}"), OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())
-                .during(Stage::Fork)
-        };
+        let namespace = |kind: &str| self.open_in_proc(&format!("self/ns/{kind}")).during(Stage::Fork);
         let (maker, processes) =
             (attached.pop().ok_or(Errno::EBADF).during(Stage::Adopt)?, namespace("pid")?);
         socket::send(maker.as_fd(), [b".", b""], &[processes.as_fd(), theirs.as_fd()], [0; 2])
@@ -70,7 +65,7 @@ impl Init {
 
         self.await_readable(link.as_fd(), Some(sys::now() + PATIENCE_NS))?;
         let is_held = self.follow(id, &link)? == Progress::Held;
-        let newest = sweep::children().during(Stage::Init)?.pop();
+        let newest = self.children().during(Stage::Init)?.pop();
         let is_new = |pid: &i32| is_held && self.processes.iter().all(|process| process.pid != *pid);
         let pid = newest.filter(is_new).ok_or(Errno::EPIPE).during(Stage::Adopt)?;
         if has_listener {

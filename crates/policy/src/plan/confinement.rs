@@ -3,11 +3,11 @@
 use super::c_string;
 use super::paths::{View, Visible};
 use super::rights::{self, reading, writing};
-use crate::Policy;
 use crate::error::Result;
 use crate::host::is_system;
 use crate::host::{Host, NOBODY};
 use crate::text::quoted;
+use crate::{Policy, Proc};
 use landlock::{ABI, Access, AccessFs, BitFlags};
 use std::ffi::CString;
 use std::os::unix::fs::MetadataExt;
@@ -22,7 +22,7 @@ pub struct Confinement {
     /// Real paths, each with the rights beneath it.
     pub rules: Vec<(CString, u64)>,
     pub(crate) scratch_rights: u64,
-    pub(crate) proc_rights: u64,
+    pub(crate) proc_rights: Option<u64>,
     /// Under root, a grant that `nobody` could not use. With no mount to map its owner, the program keeps
     /// CAP_DAC_OVERRIDE, and Landlock alone decides about files.
     pub(crate) closed_grant: Option<String>,
@@ -30,7 +30,8 @@ pub struct Confinement {
 
 pub(super) fn build(policy: &Policy, view: &View, abi: ABI, host: &Host) -> Result<Confinement> {
     let bits = |rights: BitFlags<AccessFs>| (rights & AccessFs::from_all(abi)).bits();
-    let readable = ALWAYS_READABLE.split(' ').map(|path| (path, AccessFs::ReadFile.into()));
+    let readable = ALWAYS_READABLE.split(' ').filter(|path| Proc::needed_for(path.as_ref()) <= policy.proc);
+    let readable = readable.map(|path| (path, AccessFs::ReadFile.into()));
     let given = readable
         .chain(rights::devices())
         .filter_map(|(path, rights)| Some((Path::new(path).canonicalize().ok()?, rights)));
@@ -45,7 +46,7 @@ pub(super) fn build(policy: &Policy, view: &View, abi: ABI, host: &Host) -> Resu
             .map(|(path, rights)| Ok((c_string(path)?, bits(rights))))
             .collect::<Result<_>>()?,
         scratch_rights: bits(scratch_rights),
-        proc_rights: bits(reading()),
+        proc_rights: (policy.proc != Proc::None).then(|| bits(reading())),
         closed_grant: closed.map(|(path, _)| quoted(path)),
     })
 }

@@ -4,7 +4,7 @@ use super::image::Image;
 use super::paths::{self, View};
 use crate::error::{Error, ErrorKind, Result, describe};
 use crate::host::Host;
-use crate::profile::hazards::holds_a_home;
+use crate::profile::secrets::holds_a_home;
 use crate::text::quoted;
 use crate::{Access, Grant, Policy};
 use std::io::Read;

@@ -5,6 +5,7 @@
 pub mod backstops;
 mod confinement;
 pub mod egress;
+pub mod hidden;
 pub mod image;
 pub mod interpreter;
 pub mod invocation;
@@ -132,7 +133,10 @@ impl Plan {
                 None => policy.interpreter.as_deref().map(|named| interpreter::locate(named, image.as_ref())),
             };
         let found = interpreter.as_ref().and_then(|found| found.as_deref().ok());
-        let view = view(policy, found, image.as_ref(), packages.as_ref(), &host, &lifted)?;
+        let mut view = view(policy, found, image.as_ref(), packages.as_ref(), &host, &lifted)?;
+        if lifted.keeps(Layer::PrivateRoot) {
+            hidden::add(policy, posture, &host, &mut view)?;
+        }
         if policy.egress.is_open() {
             egress::check(policy, &view)?;
         }
@@ -326,12 +330,16 @@ fn require_own_root(policy: &Policy, posture: Posture, host: &Host) -> Result<()
         (false, Some(_)) => "filesystem.root",
         (false, None) => return Ok(()),
     };
-    Err(match host.refusal_of(Lack::Namespaces).filter(|_| policy.posture.is_none()) {
+    Err(needs_hardened(key, policy, posture, host))
+}
+
+fn needs_hardened(key: &str, policy: &Policy, posture: Posture, host: &Host) -> Error {
+    match host.refusal_of(Lack::Namespaces).filter(|_| policy.posture.is_none()) {
         Some(cause) => {
             Error::host(format!("{key} needs the hardened posture, and {cause}; see `qharden doctor`"))
         }
         None => Error::input(format!("{key} needs the hardened posture, not `{}`", posture.name())),
-    })
+    }
 }
 
 fn require_landlock(

@@ -84,6 +84,8 @@ pub struct View {
     pub visible: BTreeMap<PathBuf, Visible>,
     /// Links that lead to grants and lie in none.
     pub links: BTreeMap<PathBuf, PathBuf>,
+    /// The real paths inside grants that a mount covers, each with whether it is a folder.
+    pub hidden: BTreeMap<PathBuf, bool>,
 }
 
 impl View {
@@ -94,7 +96,13 @@ impl View {
                 match follow(&path) {
                     Ok(route) => routes.push((grant, origin, route)),
                     Err(cause) if grant.if_present && cause.kind() == io::ErrorKind::NotFound => {}
-                    Err(cause) => return Err(refuse(grant, origin, &missing(&path, cause))),
+                    Err(cause) => {
+                        return Err(refuse(
+                            grant,
+                            origin,
+                            &missing(&path, cause, "create it, or remove the grant"),
+                        ));
+                    }
                 }
             }
         }
@@ -144,8 +152,14 @@ impl View {
     /// Whether the program finds the host's file under this same path.
     pub fn shows(&self, path: &Path) -> bool {
         follow(path).is_ok_and(|route| {
-            self.covering(&route.real).is_some() && route.links.iter().all(|(link, _)| self.has_link(link))
+            self.covering(&route.real).is_some()
+                && !self.hides(&route.real)
+                && route.links.iter().all(|(link, _)| self.has_link(link))
         })
+    }
+
+    pub fn hides(&self, real: &Path) -> bool {
+        real.ancestors().any(|path| self.hidden.contains_key(path))
     }
 
     pub fn has_link(&self, link: &Path) -> bool {
@@ -156,11 +170,11 @@ impl View {
         self.visible.iter().filter(|(_, visible)| visible.writable).map(|(path, _)| path.as_path())
     }
 
-    /// A mount point cannot be renamed. Without this, the program could move a read-only part of a
-    /// writable folder aside, and put a forgery under its path.
-    fn pin_protected_parents(&mut self) {
-        let protected = self.visible.iter().filter(|(_, visible)| !visible.writable);
-        let parents = protected.flat_map(|(path, _)| path.ancestors().skip(1));
+    /// A mount point cannot be renamed. Without this, the program could move a read-only or hidden part of a
+    /// writable folder aside, to put a forgery under its path or to read it in the next run.
+    pub(super) fn pin_protected_parents(&mut self) {
+        let protected = self.visible.iter().filter(|(_, visible)| !visible.writable).map(|(path, _)| path);
+        let parents = protected.chain(self.hidden.keys()).flat_map(|path| path.ancestors().skip(1));
         let in_writable = |parent: &Path| {
             Some((parent.to_owned(), self.covering(parent).filter(|(_, outer)| outer.writable)?.1.clone()))
         };
@@ -200,7 +214,7 @@ fn refuse(grant: &Grant, origin: Option<&str>, cause: &str) -> Error {
     Error::input(format!("{place}cannot grant {}: {cause}", quoted(&grant.path)))
 }
 
-fn missing(path: &Path, cause: io::Error) -> String {
+pub(super) fn missing(path: &Path, cause: io::Error, otherwise: &str) -> String {
     if cause.kind() != io::ErrorKind::NotFound {
         return describe(cause);
     }
@@ -210,7 +224,7 @@ fn missing(path: &Path, cause: io::Error) -> String {
     let names: Vec<String> = names.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     let typed = first_absent.file_name().unwrap_or_default().to_string_lossy();
     let others = names.iter().map(String::as_str).filter(|name| *name != typed);
-    format!("it does not exist{}", suggest(&typed, others, "create it, or remove the grant"))
+    format!("it does not exist{}", suggest(&typed, others, otherwise))
 }
 
 fn planted(link: &Path, real: &Path) -> String {

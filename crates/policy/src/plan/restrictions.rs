@@ -57,7 +57,9 @@ impl Plan {
         }
         if self.landlock_abi.is_some() {
             // A rule names an inode, so only this first process gets its folder of /proc.
-            list.extend(self.confinement.as_ref().map(|confinement| AllowOwnProc(confinement.proc_rights)));
+            list.extend(
+                self.confinement.as_ref().and_then(|confinement| confinement.proc_rights).map(AllowOwnProc),
+            );
             list.push(Landlock);
         }
         list.push(CloseDescriptors);

@@ -60,6 +60,9 @@ pub(super) fn build(
     for (path, visible) in &view.visible {
         builder.grant(path, visible, as_root)?;
     }
+    for (path, is_folder) in &view.hidden {
+        builder.hide(path, *is_folder)?;
+    }
     for (link, target) in &view.links {
         if !builder.created.contains(link) && !link.starts_with("/proc") {
             builder.create(link, Node::Link(c_string(target)?), BitFlags::EMPTY)?;
@@ -209,6 +212,17 @@ impl Builder<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A folder is empty. A file is a device on a mount without devices, which nobody can open.
+    fn hide(&mut self, path: &Path, is_folder: bool) -> Result<()> {
+        let attributes = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
+        let cover = if is_folder {
+            Node::Tmpfs(attributes)
+        } else {
+            self.bind(Path::new("/dev/null"), attributes, None)?
+        };
+        self.push(path, cover, BitFlags::EMPTY)
     }
 
     fn grant(&mut self, path: &Path, visible: &Visible, as_root: bool) -> Result<()> {

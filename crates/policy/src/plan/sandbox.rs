@@ -1,15 +1,16 @@
 //! The spec of a plan's sandbox.
 
 use super::layers::Layer;
+use super::rights::reading;
 use super::{HOST_NAME, INNER_USER, Plan, SCRATCH, c_string};
-use crate::Posture;
 use crate::egress::PROXY;
 use crate::error::Result;
 use crate::host::NOBODY;
+use crate::{Posture, Proc};
 use landlock::{ABI, Access, AccessFs, AccessNet, Scope};
 use nix::sched::CloneFlags;
 use nix::unistd::{getegid, geteuid};
-use qharden_core::spec::{Entry, Ids, Namespaces, Node, Root, Ruleset, SandboxSpec, Slot, User};
+use qharden_core::spec::{Entry, Ids, Namespaces, Node, ProcCover, Root, Ruleset, SandboxSpec, Slot, User};
 use std::ffi::CString;
 use std::path::Path;
 
@@ -99,6 +100,14 @@ impl Plan {
             settings: settings.map(|path| (path.to_owned(), TCP_BUFFER.to_vec())).collect(),
             // A template's forks write their id maps through its /proc.
             seals_proc: has_own_proc && self.root.is_some() && !self.is_template,
+            proc_cover: match self.policy.proc {
+                _ if self.root.is_none() || self.is_template || !self.lifted.keeps(Layer::PrivateRoot) => {
+                    None
+                }
+                Proc::Full => None,
+                Proc::Own => Some(ProcCover::Processes(reading().bits())),
+                Proc::None => Some(ProcCover::Nothing),
+            },
             folder: c_string(folder)?,
             removes_folder: self.root.is_none() && matches!(scratch, Scratch::Own),
             exports: self.exports().into_iter().map(export).collect::<Result<_>>()?,
@@ -132,6 +141,7 @@ impl Plan {
             root,
             settings: Vec::new(),
             seals_proc: false,
+            proc_cover: None,
             folder: c_string(folder)?,
             removes_folder: self.root.is_none(),
             exports: vec![(c_string(folder)?, libc::O_PATH)],

@@ -13,10 +13,15 @@ const PROFILES: &[(&str, &str)] =
 
 /// For each release after which a built-in profile has changed, the oldest first, those profiles as they were. Stored
 /// results hold only a digest, and these tell a changed built-in profile from a changed option.
-const EARLIER: &[&[(&str, &str)]] = &[&[
-    ("java", include_str!("../../profiles/earlier/1/java.toml")),
-    ("node", include_str!("../../profiles/earlier/1/node.toml")),
-]];
+const EARLIER: &[&[(&str, &str)]] = &[
+    &[
+        ("java", include_str!("../../profiles/earlier/1/java.toml")),
+        ("node", include_str!("../../profiles/earlier/1/node.toml")),
+    ],
+    // These differed only in being of version 1.
+    &[],
+];
+const EDITIONS_OF_VERSION_1: usize = 2;
 
 /// The built-in profiles as one release had them.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +33,10 @@ pub enum Edition {
 impl Edition {
     pub fn earlier() -> impl Iterator<Item = Self> {
         (0..EARLIER.len()).map(Self::Earlier)
+    }
+
+    pub(super) fn has_version_2(self) -> bool {
+        !matches!(self, Self::Earlier(..EDITIONS_OF_VERSION_1))
     }
 
     /// `None` where it is the current one.

@@ -15,8 +15,8 @@ pub(super) type Table = BTreeMap<Text, Spanned<Value>>;
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Profile {
-    /// The format's version.
-    #[schemars(with = "i64", range(min = 1, max = 1))]
+    /// The format's version. In 2, each kernel surface is closed unless `kernel.allow` names it.
+    #[schemars(with = "i64", range(min = 1, max = 2))]
     pub(super) version: Option<Spanned<i64>>,
     /// A built-in profile, a name in your config folder, or a path. Lists add to its, other values replace.
     #[schemars(with = "String")]
@@ -33,6 +33,7 @@ pub(super) struct Profile {
     #[schemars(with = "BTreeMap<String, Credential>")]
     pub(super) credentials: BTreeMap<Text, Credential>,
     pub(super) syscalls: Syscalls,
+    pub(super) kernel: Kernel,
     /// Ceilings for the whole run, not for each process.
     #[schemars(schema_with = "schema::run_limits")]
     pub(super) limits: Table,
@@ -109,6 +110,21 @@ pub(super) struct Filesystem {
     /// Whether files in the scratch folder can be run.
     #[schemars(with = "bool")]
     pub(super) execute_scratch: Option<Spanned<bool>>,
+    /// Files and folders inside a grant that the program cannot open, move or link.
+    #[schemars(with = "Vec<String>")]
+    pub(super) hide: Vec<Text>,
+    /// How much of /proc there is: `full`, `own` (only the run's processes) or `none`.
+    #[schemars(with = "String", extend("examples" = ["full", "own", "none"]))]
+    pub(super) proc: Option<Text>,
+}
+
+/// The parts of the kernel that few programs need.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a [kernel] table")]
+pub(super) struct Kernel {
+    /// The surfaces to open, as `qharden profile surface` names them.
+    #[schemars(schema_with = "schema::surfaces")]
+    pub(super) allow: Vec<Text>,
 }
 
 impl Filesystem {

@@ -4,14 +4,15 @@ pub mod arguments;
 pub mod builtin;
 mod credentials;
 mod file;
-pub mod hazards;
 pub mod outline;
 mod resolve;
 pub mod resolved;
 pub mod rules;
 pub mod schema;
+pub mod secrets;
 pub mod show;
 pub mod source;
+pub mod surfaces;
 #[cfg(test)]
 mod tests;
 

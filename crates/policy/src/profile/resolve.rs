@@ -4,14 +4,15 @@ use super::builtin::Edition;
 use super::file::{self, Profile, Text};
 use super::rules::RuleSet;
 use super::source::Source;
+use super::surfaces;
 use crate::error::Result;
 use crate::limits::{Limit, Limits, parse_cpus, with_memory};
+use crate::syscalls::Kernel;
 use crate::text::{quoted, suggest_or_list};
 use crate::{Grant, Policy, Posture};
 use std::path::{Path, PathBuf};
 use toml::Value;
 
-const FORMAT_VERSION: i64 = 1;
 const LONGEST_CHAIN: usize = 32;
 const MOST_GRANTS: usize = 1000;
 const MOST_HOSTS: usize = 1000;
@@ -24,6 +25,7 @@ pub(super) fn resolve(leaf: Source) -> Result<Policy> {
 pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
     let mut policy = Policy::empty(chain[0].0.name.clone());
     let mut rules = RuleSet::default();
+    let mut kernel = Kernel { named: 0, closes_the_rest: is_of_version_2(chain) };
     for (source, profile) in chain.iter().rev() {
         policy.description = profile.description.clone().or(policy.description);
         add_run(&mut policy, source, profile)?;
@@ -42,6 +44,9 @@ pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
         }
         add_limits(&mut policy.limits, Limit::with_proxys(), source, &limits)?;
         rules.add(source, &profile.syscalls)?;
+        for name in &profile.kernel.allow {
+            kernel.named |= surfaces::named(name.get_ref()).map_err(|cause| source.error(name, cause))?.bit();
+        }
         for (table, accepted, question) in [
             (&profile.verify, &mut policy.accepted_probes, "say why this probe may stay open"),
             (&profile.check, &mut policy.accepted_findings, "say why this finding may stay"),
@@ -54,8 +59,16 @@ pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
             }
         }
     }
-    policy.syscalls = rules.finish().into();
+    let mut syscalls = rules.finish();
+    surfaces::close::apply(&mut syscalls, kernel);
+    policy.syscalls = syscalls.into();
     Ok(policy)
+}
+
+/// A built-in ancestor has no say, so that a file which extends one allows what it always has.
+fn is_of_version_2(chain: &[(Source, Profile)]) -> bool {
+    let own = chain.iter().enumerate().filter(|(depth, (source, _))| *depth == 0 || source.file.is_some());
+    own.filter_map(|(_, (_, profile))| profile.version.as_ref()).any(|version| *version.get_ref() == 2)
 }
 
 /// The profile and its ancestors, leaf first.
@@ -66,8 +79,9 @@ pub(super) fn chain(leaf: Source, edition: Edition) -> Result<Vec<(Source, Profi
         if let Some(text) = edition.text_of(&source.name).filter(|_| source.file.is_none()) {
             source.text = text.into();
         }
-        let profile: Profile = source.parse()?;
+        let mut profile: Profile = source.parse()?;
         check_version(&source, &profile)?;
+        profile.version.take_if(|_| source.file.is_none() && !edition.has_version_2());
         if let Some(extends) = &profile.extends {
             let parent = Source::find(&expand_home(&source, extends)?, source.folder())
                 .map_err(|cause| source.error(extends, cause))?;
@@ -91,9 +105,9 @@ pub(super) fn chain(leaf: Source, edition: Edition) -> Result<Vec<(Source, Profi
 
 fn check_version(source: &Source, profile: &Profile) -> Result<()> {
     match &profile.version {
-        Some(version) if *version.get_ref() != FORMAT_VERSION => Err(source.error(
+        Some(version) if !(1..=2).contains(version.get_ref()) => Err(source.error(
             version,
-            format!("this qharden reads `version = {FORMAT_VERSION}`, not {}", version.get_ref()),
+            format!("this qharden reads `version = 1` and `version = 2`, not {}", version.get_ref()),
         )),
         _ => Ok(()),
     }
@@ -181,6 +195,16 @@ fn add_filesystem(policy: &mut Policy, source: &Source, table: &file::Filesystem
         table.execute_scratch.as_ref().map_or(policy.execute_scratch, |set| *set.get_ref());
     if let Some(folder) = &table.root {
         policy.image = Some(host_path(source, folder)?);
+    }
+    if let Some(extent) = &table.proc {
+        policy.proc = extent.get_ref().parse().map_err(|cause: String| source.error(extent, cause))?;
+    }
+    for entry in &table.hide {
+        if policy.hidden.len() >= MOST_GRANTS {
+            return Err(source
+                .error(entry, format!("more than {MOST_GRANTS} hidden paths; hide their folder instead")));
+        }
+        policy.hidden.insert(host_path(source, entry)?, Some(source.place(entry.span())));
     }
     for (entries, access, if_present) in table.lists() {
         for (count, entry) in entries.iter().enumerate() {

@@ -4,7 +4,7 @@
 
 use super::builtin;
 use crate::limits::{Limit, Limits};
-use crate::syscalls::Syscalls;
+use crate::syscalls::{Kernel, Syscalls};
 use crate::{Compile, Grant, Policy};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -26,6 +26,7 @@ struct Resolved {
     execute_scratch: bool,
     loopback: bool,
     syscalls: Syscalls,
+    kernel: (u64, bool),
     limits: Vec<u64>,
     accepted: [BTreeMap<String, String>; 2],
 }
@@ -70,6 +71,7 @@ fn write(policy: Policy) -> Vec<u8> {
     let (syscalls, limits) = (Syscalls::clone(&policy.syscalls), values(policy.limits));
     let accepted = [policy.accepted_probes, policy.accepted_findings];
     let resolved = Resolved {
+        kernel: (syscalls.kernel.named, syscalls.kernel.closes_the_rest),
         description,
         interpreter,
         command,
@@ -104,10 +106,12 @@ fn read(name: &str, bytes: &'static [u8]) -> Option<Policy> {
         grants,
         execute_scratch,
         loopback,
-        syscalls,
+        mut syscalls,
+        kernel: (named, closes_the_rest),
         limits,
         accepted,
     } = postcard::from_bytes(bytes).ok()?;
+    syscalls.kernel = Kernel { named, closes_the_rest };
     let compile = compile.map(|(command, limits)| Compile { command, limits: limits_of(limits) });
     let ([accepted_probes, accepted_findings], syscalls, limits) =
         (accepted, syscalls.into(), limits_of(limits));

@@ -111,7 +111,9 @@ impl RuleSet {
 /// Orders rules so that equal meanings give equal lists, and drops those that cannot matter.
 pub fn canonicalize(rules: &mut Vec<Rule>) {
     // Where two rules overlap, one that names an errno or arguments is the more specific.
-    let rank = |rule: &Rule| (rule.action, rule.errno.is_none(), rule.conditions.is_empty());
+    // An author's rule comes before a surface's.
+    let rank =
+        |rule: &Rule| (rule.action, rule.is_of_surface, rule.errno.is_none(), rule.conditions.is_empty());
     rules.sort_by(|a, b| (rank(a), &a.conditions, a.errno).cmp(&(rank(b), &b.conditions, b.errno)));
     rules.dedup_by(|a, b| (a.action, &a.conditions, a.errno) == (b.action, &b.conditions, b.errno));
     if rules.iter().any(|rule| rule.action < Action::Allow && rule.conditions.is_empty()) {

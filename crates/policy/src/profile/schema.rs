@@ -40,6 +40,11 @@ impl JsonSchema for Name {
     }
 }
 
+pub(super) fn surfaces(_: &mut SchemaGenerator) -> Schema {
+    let names = Vec::from_iter(super::surfaces::SURFACES.iter().map(|surface| surface.name));
+    json_schema!({ "type": "array", "items": { "type": "string", "anyOf": [{ "enum": names }, { "pattern": "[A-Z_ ]" }] } })
+}
+
 pub(super) fn errno(_: &mut SchemaGenerator) -> Schema {
     json_schema!({ "type": ["string", "integer"], "examples": Vec::from_iter(known_errnos().map(errno_name).take(40)) })
 }

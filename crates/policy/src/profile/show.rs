@@ -1,12 +1,13 @@
 //! A policy written back with a profile's own keys. Loading the result gives the same policy.
 
+use super::surfaces::SURFACES;
 use crate::egress::{Credential, Secret};
 use crate::limits::{Limit, Limits};
 use crate::syscalls::{Action, Rule, Syscalls};
 use crate::tables::errno_name;
 use crate::text::{escape_json, toml_string};
 use crate::units::Unit;
-use crate::{Access, Policy};
+use crate::{Access, Policy, Proc};
 use std::fmt::Write;
 use toml::{Table, Value};
 
@@ -28,7 +29,7 @@ fn named(key: &str, variant: impl serde::Serialize) -> (String, Value) {
 }
 
 fn sections(policy: &Policy) -> Vec<Section> {
-    let mut top = vec![entry("version", 1)];
+    let mut top = vec![entry("version", policy.version())];
     top.extend(policy.description.as_deref().map(|text| entry("description", text)));
 
     let lossy = |text: &std::ffi::OsStr| text.to_string_lossy().into_owned();
@@ -57,6 +58,9 @@ fn sections(policy: &Policy) -> Vec<Section> {
         entry("execute_scratch", policy.execute_scratch),
     ];
     filesystem.extend(policy.image.as_ref().map(|folder| entry("root", lossy(folder.as_os_str()))));
+    let hidden = Vec::from_iter(policy.hidden.keys().map(|path| lossy(path.as_os_str())));
+    filesystem.extend((!hidden.is_empty()).then(|| entry("hide", hidden)));
+    filesystem.extend((policy.proc != Proc::Full).then(|| entry("proc", policy.proc.name())));
     let hosts = Vec::from_iter(policy.egress.allow.iter().map(ToString::to_string));
     let network = vec![entry("allow", hosts), entry("loopback", policy.loopback)];
 
@@ -70,6 +74,9 @@ fn sections(policy: &Policy) -> Vec<Section> {
     sections.push(Section::Table("network", network));
     let credentials = policy.egress.credentials.iter();
     sections.extend(credentials.map(|(name, found)| Section::Credential(name.clone(), credential(found))));
+    let named = SURFACES.iter().filter(|surface| surface.is_named_by(&policy.syscalls));
+    let named = Vec::from_iter(named.map(|surface| surface.name));
+    sections.extend((!named.is_empty()).then(|| Section::Table("kernel", vec![entry("allow", named)])));
     sections.extend(syscalls(&policy.syscalls));
     let share = policy.milli_cpus.map(|share| entry("cpus", f64::from(share) / 1000.0));
     sections.push(Section::Table(
@@ -114,6 +121,7 @@ fn limits(limits: &Limits, shown: impl Iterator<Item = Limit>) -> Entries {
 
 fn syscalls(policy: &Syscalls) -> Vec<Section> {
     let all = || policy.rules.iter().flat_map(|(name, rules)| rules.iter().map(move |rule| (*name, rule)));
+    let all = || all().filter(|(_, rule)| !rule.is_of_surface);
     let list = |key: &str, action: Action| {
         let plain = all().filter(|(_, rule)| rule.is_plain(action));
         entry(key, plain.map(|(name, _)| name).collect::<Vec<_>>())

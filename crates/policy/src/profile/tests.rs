@@ -99,7 +99,10 @@ fn every_built_in_rule_has_a_reason_and_survives_being_shown() {
         let policy = Policy::load(name).unwrap();
         assert_eq!(Policy::from_toml(name, &policy.to_toml()).unwrap().sha256(), policy.sha256(), "{name}");
         let mut rules = policy.syscalls.rules.values().flatten();
-        assert!(rules.all(|rule| rule.is_plain(rule.action) || rule.reason.is_some()), "{name}");
+        assert!(
+            rules.all(|rule| rule.is_plain(rule.action) || rule.is_of_surface || rule.reason.is_some()),
+            "{name}"
+        );
     }
 }
 
@@ -118,8 +121,11 @@ proptest! {
 
 #[test]
 fn a_released_digest_stays() {
-    assert_eq!(
-        Policy::load("python").unwrap().sha256(),
-        "2dbb4164cef2de0f0b6d3524e0a13643754b28334953b064932b6dd6e5a7d56f"
-    );
+    let released = Policy::load_from(builtin::Edition::Earlier(0), "python".as_ref());
+    for policy in [released, Policy::from_toml("mine", "version = 1\nextends = 'python'")] {
+        assert_eq!(
+            policy.unwrap().sha256(),
+            "2dbb4164cef2de0f0b6d3524e0a13643754b28334953b064932b6dd6e5a7d56f"
+        );
+    }
 }

@@ -1,17 +1,20 @@
 //! Builds a BPF program from its end to its start, so that every jump's target is already known.
 
 use libc::{BPF_ABS, BPF_JA, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+use rustc_hash::FxHashMap;
 use seccompiler::sock_filter;
 use std::collections::BTreeMap;
 
 /// An emitted instruction, counted from the program's end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Label(usize);
 
 #[derive(Default)]
 pub(super) struct Assembler {
     reversed: Vec<sock_filter>,
     returns: BTreeMap<u32, Label>,
+    /// Each instruction by its code, its constant and where it goes on. Syscalls with like rules share their code.
+    known: FxHashMap<(u32, u32, Label, Label), Label>,
     /// For a far target, the latest instruction that does the same.
     relays: BTreeMap<Label, Label>,
 }
@@ -57,16 +60,26 @@ impl Assembler {
 
     /// Compares the accumulator with `k`. `code` is a whole `BPF_JMP` opcode.
     pub(super) fn branch(&mut self, code: u32, k: u32, yes: Label, no: Label) -> Label {
-        let (yes, no) = (self.within_reach(yes), self.within_reach(no));
-        self.emit(code, k, self.distance(yes) as u8, self.distance(no) as u8)
+        self.once((code, k, yes, no), |asm| {
+            let (yes, no) = (asm.within_reach(yes), asm.within_reach(no));
+            asm.emit(code, k, asm.distance(yes) as u8, asm.distance(no) as u8)
+        })
     }
 
     /// An instruction that does not jump, followed by `next`.
     pub(super) fn statement(&mut self, code: u32, k: u32, next: Label) -> Label {
-        if self.distance(next) != 0 {
-            self.goto(next);
-        }
-        self.emit(code, k, 0, 0)
+        self.once((code, k, next, next), |asm| {
+            if asm.distance(next) != 0 {
+                asm.goto(next);
+            }
+            asm.emit(code, k, 0, 0)
+        })
+    }
+
+    fn once(&mut self, key: (u32, u32, Label, Label), emit: impl FnOnce(&mut Self) -> Label) -> Label {
+        let label = self.known.get(&key).copied().unwrap_or_else(|| emit(self));
+        self.known.insert(key, label);
+        label
     }
 
     /// Loads the word at `offset` of `seccomp_data`, followed by `next`.

@@ -1,12 +1,12 @@
 //! Argument conditions as BPF.
 //!
-//! seccompiler compiles each comparison. It builds only whole filters with one action, so each is
-//! compiled between two sentinel actions, and the sentinels are then rewired as jumps.
+//! A list of values of up to 32 bits is one load and a few jumps. seccompiler compiles every other comparison. It builds
+//! only whole filters with one action, so each is compiled between two sentinel actions, which are then rewired as jumps.
 
 use super::assemble::{Assembler, Label};
 use crate::signatures::Width;
 use crate::syscalls::{Condition, Test};
-use libc::{BPF_JA, BPF_JEQ, BPF_JMP, BPF_K, BPF_RET};
+use libc::{BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_K, BPF_RET};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch,
@@ -30,15 +30,18 @@ pub(super) fn all_of(asm: &mut Assembler, conditions: &[Condition], yes: Label, 
 
 fn test(asm: &mut Assembler, condition: &Condition, yes: Label, no: Label) -> Emitted {
     let mut any_of = |mask: u64, values: &[u64], found: Label, missing: Label| {
-        let is_whole = mask == condition.width.mask() && condition.width != Width::Bits16;
-        let operator = if is_whole { SeccompCmpOp::Eq } else { SeccompCmpOp::MaskedEq(mask) };
-        // A whole 32-bit argument is still in the accumulator after a miss, so only the first loads it.
-        let stays_loaded = is_whole && condition.width == Width::Bits32;
-        values.iter().enumerate().rev().try_fold(missing, |next, (position, value)| {
-            match stays_loaded && position > 0 {
-                true => Ok(asm.branch(BPF_JMP | BPF_JEQ | BPF_K, *value as u32, found, next)),
-                false => comparison(asm, condition, (operator.clone(), *value), found, next),
-            }
+        if condition.width != Width::Bits64 {
+            return Ok(in_low_word(
+                asm,
+                condition.index,
+                mask & condition.width.mask(),
+                values,
+                [found, missing],
+            ));
+        }
+        let operator = if mask == u64::MAX { SeccompCmpOp::Eq } else { SeccompCmpOp::MaskedEq(mask) };
+        values.iter().rev().try_fold(missing, |next, value| {
+            comparison(asm, condition, (operator.clone(), *value), found, next)
         })
     };
     match &condition.test {
@@ -49,6 +52,35 @@ fn test(asm: &mut Assembler, condition: &Condition, yes: Label, no: Label) -> Em
             comparison(asm, condition, (SeccompCmpOp::Ge, *min), at_most, no)
         }
     }
+}
+
+/// Both architectures are little-endian, so an argument's low word comes first.
+fn in_low_word(
+    asm: &mut Assembler,
+    index: u8,
+    mask: u64,
+    values: &[u64],
+    [found, missing]: [Label; 2],
+) -> Label {
+    const ARGUMENTS_OFFSET: u32 = 16;
+    let mut values =
+        Vec::from_iter(values.iter().filter(|value| *value & !mask == 0).map(|value| *value as u32));
+    values.sort_unstable();
+    let mut next = missing;
+    for run in values.chunk_by(|a, b| b - a <= 1).rev() {
+        next = match *run {
+            [only] => asm.branch(BPF_JMP | BPF_JEQ | BPF_K, only, found, next),
+            [0, .., last] => asm.branch(BPF_JMP | BPF_JGT | BPF_K, last, next, found),
+            _ => {
+                let at_least = asm.branch(BPF_JMP | BPF_JGE | BPF_K, run[0], found, missing);
+                asm.branch(BPF_JMP | BPF_JGT | BPF_K, run[run.len() - 1], next, at_least)
+            }
+        };
+    }
+    if mask != Width::Bits32.mask() {
+        next = asm.statement(BPF_ALU | BPF_AND | BPF_K, mask as u32, next);
+    }
+    asm.load(ARGUMENTS_OFFSET + 8 * u32::from(index), next)
 }
 
 fn comparison(

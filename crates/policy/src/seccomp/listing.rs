@@ -4,26 +4,40 @@ use crate::tables::{Arch, errno_name};
 use crate::{constants, signatures};
 use libc::{BPF_ALU, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET};
 use seccompiler::sock_filter;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
-/// What is known on every way to an instruction.
-#[derive(Clone, Copy, PartialEq)]
+/// What is known on every way to an instruction. Several syscalls can share one.
+#[derive(Clone)]
 struct Known {
-    /// The offset of the word that the accumulator holds.
-    loaded: Option<u32>,
-    /// The least and the greatest syscall number.
-    numbers: (u32, u32),
+    holds_the_number: bool,
+    /// Of the constants that belong in what is loaded.
+    family: Option<&'static str>,
+    numbers: BTreeSet<u32>,
+}
+
+impl Known {
+    fn joined(self, other: &Self) -> Self {
+        Self {
+            holds_the_number: self.holds_the_number && other.holds_the_number,
+            family: self.family.filter(|_| self.family == other.family),
+            numbers: &self.numbers | &other.numbers,
+        }
+    }
 }
 
 fn word(offset: u32, syscall: Option<&str>) -> (String, Option<&'static str>) {
-    let index = offset.saturating_sub(16) as usize / 8;
+    let index = (offset as usize).saturating_sub(16) / 8;
     let argument = signatures::arguments(syscall.unwrap_or_default()).get(index).copied();
     let name = argument.map_or_else(|| format!("arg{index}"), |argument| argument.name.to_owned());
     match offset {
         0 => ("number".to_owned(), None),
         4 => ("architecture".to_owned(), None),
         _ if offset % 8 == 4 => (format!("{name} >> 32"), None),
-        _ => (name, argument.and_then(|argument| argument.family)),
+        // A socket option's number has another name at each level.
+        _ => {
+            (name, argument.and_then(|argument| argument.family).filter(|family| *family != "socket_option"))
+        }
     }
 }
 
@@ -38,36 +52,33 @@ fn action(k: u32) -> String {
 }
 
 pub fn of(program: &[sock_filter], arch: Arch) -> String {
-    let start = Known { loaded: None, numbers: (0, u32::MAX) };
-    let (mut text, mut states) = (String::new(), vec![None; program.len()]);
+    const MOST_NAMED: usize = 12;
+    let numbers = arch.syscalls().map(|(number, _)| number).collect();
+    let start = Known { holds_the_number: false, family: None, numbers };
+    let (mut text, mut states) = (String::new(), vec![None::<Known>; program.len()]);
     for (at, sock_filter { code, jt, jf, k }) in program.iter().enumerate() {
-        let (code, k, known) = (u32::from(*code), *k, states[at].unwrap_or(start));
+        let (code, k, known) = (u32::from(*code), *k, states[at].take().unwrap_or_else(|| start.clone()));
         let mut go = |skipped: usize, new: Known| {
-            let joined = |old: Known| Known {
-                loaded: old.loaded.filter(|_| old.loaded == new.loaded),
-                numbers: (old.numbers.0.min(new.numbers.0), old.numbers.1.max(new.numbers.1)),
-            };
             let target = at + 1 + skipped;
-            states[target] = Some(states[target].map_or(new, joined));
+            states[target] = Some(states[target].take().map_or_else(|| new.clone(), |old| old.joined(&new)));
             match u32::from(program[target].code) {
                 BPF_RET => action(program[target].k),
                 _ => format!("go to {target}"),
             }
         };
-        let (least, most) = known.numbers;
-        let syscall = arch.name(least).filter(|_| least == most);
-        let spelled = || match known.loaded {
-            Some(0) => arch.name(k).map_or(format!("{k:#x}"), |name| format!("{k} ({name})")),
-            loaded => constants::spell(k.into(), loaded.and_then(|offset| word(offset, syscall).1)),
+        let spelled = match known.holds_the_number {
+            true => arch.name(k).map_or(format!("{k:#x}"), |name| format!("{k} ({name})")),
+            false => constants::spell(k.into(), known.family),
         };
         let line = match code & 0x07 {
             BPF_LD => {
-                go(0, Known { loaded: Some(k), ..known });
-                format!(
-                    "A = {}{}",
-                    word(k, syscall).0,
-                    syscall.map(|name| format!(" of {name}")).unwrap_or_default()
-                )
+                let few = known.numbers.iter().filter(|_| known.numbers.len() <= MOST_NAMED);
+                let syscalls = Vec::from_iter(few.filter_map(|number| arch.name(*number)));
+                let first = word(k, syscalls.first().copied());
+                let agree = syscalls.iter().all(|syscall| word(k, Some(syscall)) == first);
+                let (name, family) = if agree { first } else { word(k, None) };
+                go(0, Known { holds_the_number: k == 0, family, ..known });
+                format!("A = {name}{}{}", if syscalls.is_empty() { "" } else { " of " }, syscalls.join(", "))
             }
             BPF_ALU => {
                 go(0, known);
@@ -80,15 +91,14 @@ pub fn of(program: &[sock_filter], arch: Arch) -> String {
                     BPF_JGE => ">=",
                     _ => ">",
                 };
-                let [yes, no] = match (known.loaded, operator) {
-                    (Some(0), ">=") => {
-                        [(k, most), (least, k.saturating_sub(1))].map(|numbers| Known { numbers, ..known })
-                    }
-                    _ => [known; 2],
-                };
+                let [yes, no] = [true, false].map(|is_taken| {
+                    let mut known = known.clone();
+                    known.numbers.retain(|number| !known.holds_the_number || (*number >= k) == is_taken);
+                    known
+                });
                 format!(
                     "if A {operator} {}: {}, else {}",
-                    spelled(),
+                    spelled,
                     go(usize::from(*jt), yes),
                     go(usize::from(*jf), no)
                 )

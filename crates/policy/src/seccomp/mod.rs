@@ -118,6 +118,7 @@ impl Filter<'_> {
         for rule in self.policy.rules_of(name).iter().rev() {
             let target = match rule.action {
                 Action::Quiet => continue,
+                Action::Deny if self.only_picks_the_errno(name, rule) => continue,
                 Action::Allow => self.allowed(asm, name)?,
                 Action::Deny => self.refused(asm, name, rule.errno)?,
                 Action::Kill => asm.ret(self.action_for(Verdict::Kill)),
@@ -129,6 +130,12 @@ impl Filter<'_> {
             entry = all_of(asm, &key.conditions(), allow, entry)?;
         }
         Ok(entry)
+    }
+
+    /// The supervisor is asked about these calls with or without this refusal, and knows the errno by itself.
+    fn only_picks_the_errno(&self, name: &str, refusal: &Rule) -> bool {
+        let mut others = self.policy.rules_of(name).iter().filter(|rule| rule.action >= Action::Allow);
+        self.has_listener && name != "clone3" && others.all(|rule| rule.is_apart_from(&refusal.conditions))
     }
 
     fn allowed(&self, asm: &mut Assembler, name: &str) -> Emitted {

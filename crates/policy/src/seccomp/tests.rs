@@ -98,7 +98,7 @@ fn a_plain_allow_takes_a_dozen_instructions() {
     .unwrap();
     for (number, name) in arch.syscalls() {
         let call = Call { audit_arch: arch.audit_id(), number, args: [0; 6] };
-        if policy.syscalls.rules_of(name).iter().any(|rule| rule.is_plain(Action::Allow)) {
+        if matches!(policy.syscalls.rules_of(name), [only] if only.is_plain(Action::Allow)) {
             assert!(interpret::run(&program, &call).1 <= 14, "{name}");
         }
     }
@@ -106,7 +106,7 @@ fn a_plain_allow_takes_a_dozen_instructions() {
 
 #[test]
 fn a_policy_too_large_for_the_kernel_is_refused() {
-    let values: Vec<String> = (0..5000).map(|value| value.to_string()).collect();
+    let values: Vec<String> = (0..5000).map(|value| (2 * value).to_string()).collect();
     let text = format!("syscalls.rule = [{{ name = 'ioctl', args.request = [{}] }}]", values.join(","));
     let policy = Policy::from_toml("large", &text).unwrap();
     let error = Filter {

@@ -40,7 +40,10 @@ fn other_values(call: &Witness, calls: Set, index: u8) -> Option<String> {
         if listed.len() == MOST_LISTED {
             return Some(format!("many values of {name}"));
         }
-        listed.push(constants::spell(cube.values[at], argument.and_then(|argument| argument.family)));
+        // Which level a socket option goes with is lost here, so it has no name.
+        let family =
+            argument.and_then(|argument| argument.family).filter(|family| *family != "socket_option");
+        listed.push(constants::spell(cube.values[at], family));
         rest = rest - rest.where_equal(index, mask, cube.values[at]);
     }
     (!listed.is_empty()).then(|| format!("{name}: {}", listed.join(", ")))

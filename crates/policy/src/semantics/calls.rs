@@ -1,9 +1,9 @@
 //! For one syscall, which arguments get which answer.
 
 use super::sets::{Set, Sets};
-use crate::profile::hazards::HAZARDS;
+use crate::profile::surfaces::{SURFACES, Surface};
 use crate::syscalls::{Action, Rule, Syscalls, Verdict};
-use crate::tables::{errno_name, known_errnos};
+use crate::tables::{Arch, errno_name, known_errnos};
 use crate::{constants, signatures};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -154,6 +154,20 @@ pub fn plainly<'a>(syscall: &str, registers: Set<'a>) -> Set<'a> {
     reachable(syscall, unread.fold(registers, |set, (index, mask)| set.where_equal(index, mask, 0)))
 }
 
+/// The calls of `syscall` that reach a surface.
+pub fn within<'a>(sets: &'a Sets, surface: &Surface, syscall: &str) -> Set<'a> {
+    let parts = surface.parts.iter().filter(|part| part.syscall == syscall);
+    parts.fold(sets.none(), |all, part| all | sets.all_of(&part.conditions))
+}
+
+/// For each syscall, the registers with which these rules may let a program reach a surface.
+pub fn reaching<'a>(sets: &'a Sets, rules: &dyn Rules, surface: &Surface) -> Vec<(&'static str, Set<'a>)> {
+    let native =
+        surface.parts.iter().map(|part| part.syscall).filter(|name| Arch::NATIVE.number(name).is_some());
+    let open = |name| (name, within(sets, surface, name) & rules.answers(sets, name).perhaps_allowed());
+    BTreeSet::from_iter(native).into_iter().map(open).filter(|(_, calls)| !calls.is_empty()).collect()
+}
+
 /// One call that stands for a set.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Witness {
@@ -169,17 +183,18 @@ pub struct Witness {
     pub danger: Option<&'static str>,
 }
 
-/// The most telling member: a known hazard if there is one, and then one with named constants.
+/// The most telling member: one that reaches a kernel surface if there is one, and then one with named constants.
 pub fn witness(sets: &Sets, syscall: &'static str, calls: Set) -> Option<Witness> {
     if calls.is_empty() {
         return None;
     }
-    let hazards = HAZARDS.iter().filter(|hazard| hazard.syscall == syscall);
-    let cases = hazards.flat_map(|hazard| hazard.cases.iter().map(move |case| (hazard, case)));
-    let hazard =
-        cases.map(|(hazard, case)| (hazard, calls & sets.all_of(case))).filter(|(_, part)| !part.is_empty());
-    let hazard = hazard.min_by_key(|(hazard, _)| !hazard.is_singular());
-    let mut part = hazard.map_or(calls, |(_, part)| part);
+    let parts = SURFACES.iter().flat_map(|surface| surface.parts.iter().map(move |part| (surface, part)));
+    let parts = parts.filter(|(_, part)| part.syscall == syscall);
+    let met = parts.map(|(surface, part)| (surface, part, calls & sets.all_of(&part.conditions)));
+    let hazard = met
+        .filter(|(.., calls)| !calls.is_empty())
+        .min_by_key(|(surface, part, _)| (!surface.is_singular(), part.probe.is_none()));
+    let mut part = hazard.map_or(calls, |(.., calls)| calls);
     let matters: [bool; 6] = std::array::from_fn(|index| {
         let only_it = std::array::from_fn(|other| if other == index { u64::MAX } else { 0 });
         part.whatever(only_it) != part
@@ -201,11 +216,13 @@ pub fn witness(sets: &Sets, syscall: &'static str, calls: Set) -> Option<Witness
             let low = constants::spell(args[index] & argument.width.mask(), argument.family);
             format!("{:#x}|{low}", args[index] & !argument.width.mask())
         }
-        (_, argument) => constants::spell(args[index], argument.and_then(|argument| argument.family)),
+        (_, argument) => {
+            constants::spell_among(&args, args[index], argument.and_then(|argument| argument.family))
+        }
     };
     let shown = matters.iter().rposition(|matters| *matters).map_or(0, |last| last + 1);
     let more = (shown == 0 || shown != arguments.len()).then(|| "…".to_owned());
     let text = format!("{syscall}({})", Vec::from_iter((0..shown).map(word).chain(more)).join(", "));
-    let danger = hazard.filter(|(hazard, _)| hazard.is_singular()).map(|(hazard, _)| hazard.why);
+    let danger = hazard.filter(|(surface, ..)| surface.is_singular()).map(|(surface, ..)| surface.why);
     Some(Witness { syscall, args, text, matters, danger })
 }

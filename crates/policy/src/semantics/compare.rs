@@ -1,9 +1,10 @@
 //! How two sets of syscall rules differ, exactly.
 
 use super::breadth;
-use super::calls::{Answer, Answers, Rules, Witness, plainly, reachable, witness};
+use super::calls::{Answer, Answers, Rules, Witness, plainly, reachable, within, witness};
 use super::sets::{Set, Sets};
 use crate::error::{Error, Result};
+use crate::profile::surfaces::SURFACES;
 use crate::syscalls::Syscalls;
 use crate::tables::Arch;
 use crate::text::{quoted, some_of};
@@ -19,11 +20,43 @@ pub struct Gain {
     pub call: Option<Witness>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub danger: Option<&'static str>,
+    /// The kernel surfaces that the gained calls reach.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub surfaces: Vec<&'static str>,
+    #[serde(skip)]
+    pub origin: Option<Origin>,
+}
+
+/// What in a profile a gain comes from, unless it is a call.
+#[derive(Clone, Debug)]
+pub enum Origin {
+    /// Such as `limits.memory`. An entry of a list follows its key in the same way.
+    Key(String),
+    Path(std::path::PathBuf),
 }
 
 impl Gain {
     pub fn new(area: &'static str, what: String) -> Self {
-        Self { area, what, call: None, danger: None }
+        Self { area, what, call: None, danger: None, surfaces: Vec::new(), origin: None }
+    }
+
+    pub fn by(self, key: impl Into<String>) -> Self {
+        Self { origin: Some(Origin::Key(key.into())), ..self }
+    }
+
+    fn of_calls(sets: &Sets, what: String, call: Witness, calls: Set) -> Self {
+        let reached =
+            SURFACES.iter().filter(|surface| !(within(sets, surface, call.syscall) & calls).is_empty());
+        let surfaces = reached.map(|surface| surface.name).collect();
+        Self { danger: call.danger, call: Some(call), surfaces, ..Self::new("syscalls", what) }
+    }
+
+    /// `what`, with the names of its surfaces.
+    pub fn in_full(&self) -> String {
+        match &self.surfaces[..] {
+            [] => self.what.clone(),
+            names => format!("{} [kernel: {}]", self.what, names.join(", ")),
+        }
     }
 }
 
@@ -142,7 +175,7 @@ fn gain<'a>(
         true => format!("{syscall}(…) with any arguments, such as {}", call.text),
         false => breadth::describe(&call, calls) + doubt,
     };
-    Some(Gain { area: "syscalls", what, danger: call.danger, call: Some(call) })
+    Some(Gain::of_calls(sets, what, call, calls))
 }
 
 /// For each syscall, the calls that `new` refuses without a report and whose refusal `old` reports.
@@ -156,7 +189,7 @@ pub fn silenced(old: &Syscalls, new: &Syscalls) -> Result<Vec<Gain>> {
                 true => format!("{syscall}(…)"),
                 false => breadth::describe(&call, calls),
             };
-            Some(Gain { area: "syscalls", what, danger: call.danger, call: Some(call) })
+            Some(Gain::of_calls(sets, what, call, calls))
         };
         Arch::NATIVE.syscalls().filter_map(of_syscall).collect()
     })

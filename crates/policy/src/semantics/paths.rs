@@ -42,12 +42,15 @@ type Right = (Access, bool);
 pub struct Reach {
     granted: BTreeMap<PathBuf, BTreeSet<Right>>,
     patterns: BTreeMap<PathBuf, Vec<(Vec<u8>, Right)>>,
+    hidden: BTreeSet<PathBuf>,
 }
 
 impl Reach {
     /// Includes what the interpreter brings, if this host has it.
     pub fn of(policy: &Policy, optional: Optional) -> Self {
-        Self::new(policy.grants.keys().chain(&plan::interpreter_grants(policy).unwrap_or_default()), optional)
+        let brought = plan::interpreter_grants(policy).unwrap_or_default();
+        let hidden = policy.hidden.keys().map(|path| real(path)).collect();
+        Self { hidden, ..Self::new(policy.grants.keys().chain(&brought), optional) }
     }
 
     pub fn new<'a>(grants: impl IntoIterator<Item = &'a Grant>, optional: Optional) -> Self {
@@ -71,13 +74,17 @@ impl Reach {
             let name = |prefix: &[u8]| [prefix, ANY_ENDING.as_bytes()].concat();
             patterns.iter().map(move |(prefix, _)| folder.join(std::ffi::OsStr::from_bytes(&name(prefix))))
         });
-        self.granted.keys().cloned().chain(examples)
+        self.granted.keys().chain(&self.hidden).cloned().chain(examples)
+    }
+
+    pub fn hides(&self, real: &Path) -> bool {
+        real.ancestors().any(|path| self.hidden.contains(path))
     }
 
     /// The innermost grant decides about writing. One that does not write keeps the right to execute from around it.
     pub fn rights(&self, real: &Path) -> BTreeSet<Access> {
-        let mut rights = BTreeSet::new();
-        for path in Vec::from_iter(real.ancestors()).into_iter().rev() {
+        let (mut rights, is_hidden) = (BTreeSet::new(), self.hides(real));
+        for path in Vec::from_iter(real.ancestors()).into_iter().rev().filter(|_| !is_hidden) {
             let patterns = path.parent().and_then(|folder| self.patterns.get(folder)).into_iter().flatten();
             let name = path.file_name().unwrap_or_default().as_bytes();
             let matched = patterns.filter(|(prefix, _)| name.starts_with(prefix)).map(|(_, access)| access);

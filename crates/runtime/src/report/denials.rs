@@ -2,8 +2,9 @@
 
 use super::Denial;
 use qharden_policy::constants;
+use qharden_policy::profile::surfaces;
 use qharden_policy::signatures::{self, Width};
-use qharden_policy::syscalls::{Action, Call, Rule, Syscalls};
+use qharden_policy::syscalls::{Action, Call, Condition, Syscalls};
 use qharden_policy::tables::Arch;
 use std::collections::BTreeMap;
 
@@ -24,7 +25,8 @@ impl Denials {
     pub fn record(&mut self, mut denial: Denial) {
         let position = |all: &[Denial], new: &Denial| {
             all.iter().position(|known| {
-                (&known.kind, &known.name, &known.detail) == (&new.kind, &new.name, &new.detail)
+                (&known.kind, &known.name, &known.detail, &known.surface)
+                    == (&new.kind, &new.name, &new.detail, &new.surface)
             })
         };
         if self.all.len() >= MOST_DETAILED && position(&self.all, &denial).is_none() {
@@ -68,14 +70,27 @@ pub fn refused_call(policy: &Syscalls, call: &Call) -> Denial {
             "32-bit and x32 calls are never allowed; build for 64 bits",
         );
     };
-    let rules = policy.rules_of(name);
+    let closed = surfaces::all_of_call(name, &call.args).find(|surface| surface.is_closed_by(policy));
+    let (rules, surface) = (policy.rules_of(name), closed.or_else(|| surfaces::of_call(name, &call.args)));
     let blocking = rules.iter().find(|rule| rule.action < Action::Allow && rule.matches(&call.args));
+    let allowing = rules.iter().filter(|rule| rule.action == Action::Allow).flat_map(|rule| &rule.conditions);
+    let leading_there =
+        closed.iter().flat_map(|surface| &surface.parts).filter(|part| part.holds(name, &call.args));
     let deciding = match blocking {
-        Some(rule) => deciding_arguments(name, [rule], call),
-        None => deciding_arguments(name, rules.iter().filter(|rule| rule.action == Action::Allow), call),
+        Some(rule) => deciding_arguments(name, &rule.conditions, call),
+        None => {
+            deciding_arguments(name, allowing.chain(leading_there.flat_map(|part| &part.conditions)), call)
+        }
     };
     let join = |pair: fn(&Argument) -> String| deciding.iter().map(pair).collect::<Vec<_>>().join(", ");
-    let fix = match blocking {
+    let opening = closed.map(|surface| {
+        format!(
+            "to open the kernel surface {}, put {} under [kernel] in a profile",
+            surface.name,
+            surface.line()
+        )
+    });
+    let fix = opening.unwrap_or_else(|| match blocking {
         Some(rule) if rule.is_plain(Action::Deny) => {
             format!("to allow it, remove \"{name}\" from syscalls.deny")
         }
@@ -85,9 +100,10 @@ pub fn refused_call(policy: &Syscalls, call: &Call) -> Denial {
             "to allow it, add {{ name = \"{name}\", args = {{ {} }}, widen = true }} to syscalls.rule in a profile",
             join(Argument::as_test)
         ),
-    };
+    });
     let detail = join(|argument| format!("{}={}", argument.name, argument.value));
-    syscall(name, Some(detail).filter(|detail| !detail.is_empty()), fix)
+    let surface = surface.map(|surface| surface.name.to_owned());
+    Denial { surface, ..syscall(name, Some(detail).filter(|detail| !detail.is_empty()), fix) }
 }
 
 pub(crate) fn set_id_file(name: &str) -> Denial {
@@ -122,7 +138,7 @@ pub fn path(path: &std::path::Path, call: &str, key: &str) -> Denial {
         "to allow it, add {} to filesystem.{key} in a profile",
         qharden_policy::text::toml_string(&name)
     );
-    Denial { kind: "path".to_owned(), name, detail: Some(call.to_owned()), count: 1, fix }
+    new("path", &name, Some(call.to_owned()), fix)
 }
 
 pub(crate) fn no_route(count: u64) -> Denial {
@@ -133,7 +149,7 @@ pub const NO_ROUTE: &str =
     "a run can reach only its own loopback, and the hosts in network.allow through the proxy in http_proxy";
 
 pub fn new(kind: &str, name: &str, detail: Option<String>, fix: impl Into<String>) -> Denial {
-    Denial { kind: kind.to_owned(), name: name.to_owned(), detail, count: 1, fix: fix.into() }
+    Denial { kind: kind.to_owned(), name: name.to_owned(), detail, surface: None, count: 1, fix: fix.into() }
 }
 
 struct Argument {
@@ -153,22 +169,21 @@ impl Argument {
     }
 }
 
-/// The arguments that `rules` look at, with their values in `call`.
+/// The arguments that `conditions` look at, with their values in `call`.
 fn deciding_arguments<'a>(
     name: &str,
-    rules: impl IntoIterator<Item = &'a Rule>,
+    conditions: impl IntoIterator<Item = &'a Condition>,
     call: &Call,
 ) -> Vec<Argument> {
-    let conditions = rules.into_iter().flat_map(|rule| &rule.conditions);
     let tested: BTreeMap<u8, Width> =
-        conditions.map(|condition| (condition.index, condition.width)).collect();
+        conditions.into_iter().map(|condition| (condition.index, condition.width)).collect();
     let known = signatures::arguments(name);
     let describe = |(index, width): (u8, Width)| {
         let known = known.get(usize::from(index));
         let value = call.args[usize::from(index)] & width.mask();
         Argument {
             name: known.map_or_else(|| format!("arg{index}"), |argument| argument.name.to_owned()),
-            value: constants::spell(value, known.and_then(|argument| argument.family)),
+            value: constants::spell_among(&call.args, value, known.and_then(|argument| argument.family)),
             stated_width: known.is_none().then_some(width),
         }
     };

@@ -63,6 +63,9 @@ pub struct Denial {
     /// The arguments that decided it, if any did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// The kernel surface that the call leads to, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub surface: Option<String>,
     /// How often.
     pub count: u64,
     /// What would allow it.

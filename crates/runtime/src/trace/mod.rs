@@ -14,7 +14,7 @@ pub(crate) use recorder::{Recorder, Setting};
 pub(crate) use tracer::Tracer;
 
 use nix::errno::Errno;
-use qharden_policy::Access;
+use qharden_policy::{Access, Proc};
 use shape::Shape;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -82,6 +82,7 @@ pub struct Trace {
     pub links: BTreeSet<(PathBuf, PathBuf)>,
     /// Executing files of the scratch folder, and asking whether it could.
     pub scratch_uses: BTreeSet<Use>,
+    proc: Option<Proc>,
     pub failures: BTreeMap<Failure, Occurrences>,
     /// The calls that a guard has answered in the kernel's place, each with its errno.
     pub adjusted: BTreeSet<(&'static str, i32)>,
@@ -98,6 +99,11 @@ impl Trace {
     const MOST_CALLS: usize = 4096;
     const MOST_PATHS: usize = 50_000;
     const MOST_FAILURES: usize = 8192;
+
+    /// The least of /proc that has all which was used.
+    pub fn proc(&self) -> Proc {
+        self.proc.unwrap_or(Proc::None)
+    }
 
     pub(crate) fn record_call(&mut self, shape: Shape, program: impl FnOnce() -> Option<String>) {
         if self.calls.len() < Self::MOST_CALLS {
@@ -119,6 +125,7 @@ impl Trace {
         self.failures.extend(other.failures);
         self.adjusted.extend(other.adjusted);
         self.scratch_uses.extend(other.scratch_uses);
+        self.proc = self.proc.max(other.proc);
         self.is_truncated |= other.is_truncated;
     }
 

@@ -7,12 +7,12 @@ use super::{Failure, Target, Trace, Use, loaders};
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use qharden_core::sys;
-use qharden_policy::Access;
 use qharden_policy::host::ProgramUser;
 use qharden_policy::plan::Tracing;
 use qharden_policy::plan::paths::View;
 use qharden_policy::syscalls::{Call, Verdict};
 use qharden_policy::tables::Arch;
+use qharden_policy::{Access, Proc};
 use std::path::{Path, PathBuf};
 
 const MOST_INTERPRETERS: usize = 5;
@@ -93,7 +93,7 @@ impl Recorder {
     /// Returns the call if its result is wanted.
     pub(super) fn enter(&mut self, thread: i32, number: u32, args: [u64; 6]) -> Option<Pending> {
         let call = Call { audit_arch: Arch::NATIVE.audit_id(), number, args };
-        let shape = Shape::of(&call, Verdict::Allow, self.setting.tracing.base())?;
+        let shape = Shape::of(&call, Verdict::Allow, Some(&self.setting.tracing))?;
         self.trace.record_call(shape, || None);
         self.note_sizes(shape.syscall, &args);
         let pending = self.operands(thread, shape.syscall, &args);
@@ -159,7 +159,9 @@ impl Recorder {
             true => !self.trace.used.contains(&(path.real.clone(), usage)),
             false => self.runs_scratch(&path.real, usage) && !self.trace.scratch_uses.contains(&usage),
         };
-        is_new_use || path.links.iter().any(|link| self.is_hosts(&link.0) && !self.trace.links.contains(link))
+        is_new_use
+            || Proc::needed_for(&path.real) > self.trace.proc()
+            || path.links.iter().any(|link| self.is_hosts(&link.0) && !self.trace.links.contains(link))
     }
 
     pub(super) fn leave(&mut self, Pending { syscall, paths, address }: Pending, result: i64) {
@@ -190,6 +192,7 @@ impl Recorder {
         if self.wants_failures() {
             return;
         }
+        self.trace.proc = self.trace.proc.max(Some(Proc::needed_for(&real)));
         if self.trace.used.len() + self.trace.links.len() > Trace::MOST_PATHS {
             self.trace.is_truncated = true;
             return;
