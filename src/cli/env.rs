@@ -7,6 +7,7 @@ use crate::packages::{self, Created, Request};
 use qharden_policy::error::{Error, Result};
 use qharden_policy::host::environments::{self, Environment, Kind, SCHEMA};
 use qharden_policy::text::{escape_json, printable, quoted};
+use qharden_policy::{Policy, Posture};
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, clap::Subcommand)]
@@ -68,16 +69,23 @@ fn create(args: &Create) -> Result<u8> {
     let named = args.file.as_deref().unwrap_or(Path::new("."));
     let source = if named.is_dir() { source_in(named)? } else { named.to_owned() };
     // What a build itself needs is qharden's choice, so a baseline bounds only the options.
-    for baseline in args.overrides.baselines.all()? {
-        let mut policy = qharden_policy::Policy { name: "env create".to_owned(), ..baseline.policy.clone() };
+    let baselines = args.overrides.baselines.all()?;
+    for baseline in baselines {
+        let (name, (grants, hidden, interpreter)) = ("env create".to_owned(), Default::default());
+        let mut policy = Policy { name, grants, hidden, interpreter, ..baseline.policy.clone() };
         args.overrides.apply(&mut policy).and_then(|()| baseline.admit(&policy, || None))?;
     }
+    let demands_hardened =
+        baselines.iter().any(|baseline| baseline.policy.posture == Some(Posture::Hardened));
     let interrupt = Interrupt::catch()?;
     let created = packages::create(&Request {
         name: &args.name,
         source: &source,
         replaces: args.force,
-        adjust: &|policy| args.overrides.apply(policy),
+        adjust: &|policy| {
+            policy.posture = demands_hardened.then_some(Posture::Hardened);
+            args.overrides.apply(policy)
+        },
         interrupt: interrupt.descriptor(),
         tell: &|line| say(line),
     });

@@ -138,7 +138,10 @@ fn prepare(args: &Args, is_command: bool, loaded: &mut Option<Policy>) -> Result
 fn last_lines(outcome: &Outcome, sandbox: &Sandbox, job: &Job) -> Vec<String> {
     let (plan, report) = (sandbox.plan(), &outcome.report);
     let is_hardened = plan.posture.contains();
-    let is_hidden = |path: &&Path| path.exists() && (path.is_relative() || !plan.view.shows(path));
+    let is_hidden = |path: &&Path| {
+        path.canonicalize().is_ok_and(|real| !plan.view.hides(&real))
+            && (path.is_relative() || !plan.view.shows(path))
+    };
     let is_private = |path: &Path| ["/dev", "/proc"].iter().any(|folder| path.starts_with(folder));
     let mut files = job.args.iter().map(Path::new).filter(|path| path.is_file() && !is_private(path));
     let hint = files.find(is_hidden).filter(|_| report.status == Status::Failed && is_hardened).map(|path| {

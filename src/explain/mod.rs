@@ -96,8 +96,10 @@ fn adjusted_calls(steps: &[Observed]) -> impl Iterator<Item = Denial> {
 /// The profile calls these harmless, which is worth doubting once nothing else explains a failure.
 fn quiet_calls<'a>(plan: &'a Plan, steps: &'a [Observed]) -> impl Iterator<Item = Denial> + 'a {
     let shapes = steps.iter().flat_map(|step| step.trace.calls.keys());
-    let is_probe =
-        |name: &str| ["clone3", "io_uring_setup", "mbind", "get_mempolicy", "socket"].contains(&name);
+    let is_probe = |name: &str| {
+        ["clone3", "io_uring_setup", "mbind", "get_mempolicy", "socket", "pkey_alloc", "setsockopt"]
+            .contains(&name)
+    };
     let quiet = shapes.filter(move |shape| matches!(shape.fate, Fate::Quiet(_)) && !is_probe(shape.syscall));
     quiet.filter_map(|shape| {
         Some(qharden_runtime::report::denials::refused_call(&plan.policy.syscalls, &shape.call()?))

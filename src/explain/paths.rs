@@ -42,6 +42,9 @@ pub(super) fn refusal(
     {
         return Some(("the system's folders are read-only", TO_SCRATCH.to_owned()));
     }
+    if plan.view.hides(path) && (is_refusal || errno == ENOENT && path.exists()) {
+        return Some(("the profile hides it", "remove it from filesystem.hide or --hide".to_owned()));
+    }
     if let Some((_, visible)) = plan.view.covering(path) {
         let cause = if access == Access::Write {
             "it is granted read-only"
@@ -63,12 +66,6 @@ pub(super) fn refusal(
                 grant(plan, "the run starts in an empty folder, not in yours", &beside, access)?;
             return Some((cause, format!("{advice}, and use that path")));
         }
-    }
-    if plan.view.hides(path) && (is_refusal || errno == ENOENT && path.exists()) {
-        return Some((
-            "the profile hides it",
-            "to allow it, remove it from filesystem.hide or --hide".to_owned(),
-        ));
     }
     if Proc::needed_for(path) > plan.policy.proc && (is_refusal || errno == ENOENT) {
         let fix =

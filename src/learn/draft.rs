@@ -89,6 +89,9 @@ impl Start {
                 "given with --hide",
             )?;
         }
+        if let Some(posture) = wanted.demanded_posture.filter(|_| inherited.demanded_posture.is_none()) {
+            document.set(&["run"], "posture", &toml_string(posture.name()), None)?;
+        }
         if wanted.loopback != inherited.loopback {
             document.set(&["network"], "loopback", &wanted.loopback.to_string(), None)?;
         }

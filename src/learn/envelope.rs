@@ -5,7 +5,7 @@ use qharden_policy::limits::Limit;
 use qharden_policy::profile::{builtin, rules::canonicalize, surfaces};
 use qharden_policy::semantics::paths::{Optional, Reach, real};
 use qharden_policy::syscalls::Action;
-use qharden_policy::{Access, Grant, Policy};
+use qharden_policy::{Access, Grant, Policy, Posture};
 
 /// `start` with the envelope's room added, or as much of it as `baselines` leave. What `start` refuses in so many words
 /// stays refused. Kernel surfaces behind ordinary calls are open, so that a need for one is seen.
@@ -48,6 +48,8 @@ pub(crate) fn start_within(bare: &mut Policy, baseline: &Policy) {
     for (limits, most) in of_compiler.chain([(&mut bare.limits, &baseline.limits)]) {
         Limit::ALL.into_iter().for_each(|limit| limits.set(limit, limits[limit].min(most[limit])));
     }
+    bare.posture = bare.posture.or(baseline.posture.filter(|posture| *posture == Posture::Hardened));
+    bare.demanded_posture = bare.posture;
     bare.loopback &= baseline.loopback;
     bare.hidden.extend(baseline.hidden.clone());
 }
@@ -64,8 +66,8 @@ fn narrow(wide: &mut Policy, baseline: &Policy) {
     }
 }
 
-/// The trace shows whether a path that was given for reading is also run.
-pub(super) fn with_runnable_inputs(envelope: &Policy) -> Policy {
+/// The trace shows whether a path that was given for reading is also run, unless a baseline rules that out.
+pub(super) fn with_runnable_inputs(envelope: &Policy, request: &super::Request) -> Policy {
     let mut policy = envelope.clone();
     let given =
         envelope.grants.iter().filter(|(grant, origin)| origin.is_none() && grant.access == Access::Read);
@@ -74,5 +76,5 @@ pub(super) fn with_runnable_inputs(envelope: &Policy) -> Policy {
     for (grant, _) in given.filter(|(grant, _)| !is_writable(grant.path.clone())) {
         policy.grants.insert(Grant { access: Access::Execute, ..grant.clone() }, None);
     }
-    policy
+    if (request.admit)(&policy).is_ok() { policy } else { envelope.clone() }
 }

@@ -22,7 +22,7 @@ impl Hosts {
             return Ok(());
         }
         let listening = self.0.get_or_init(|| {
-            let mut policy = super::envelope::with_runnable_inputs(request.envelope);
+            let mut policy = super::envelope::with_runnable_inputs(request.envelope, request);
             policy.egress.listens = true;
             Sandbox::new(policy.with_trust_stores())
         });

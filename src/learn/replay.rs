@@ -83,7 +83,7 @@ pub(super) fn until_it_passes(study: &mut Study) -> Result<Vec<Problem>> {
             mend(study, gap);
         }
         // One step at a time, since a program may do without some of what it looks at.
-        if study.tally.proc > Some(study.proc) {
+        if study.tally.proc.take() > Some(study.proc) {
             study.proc = if study.proc == Proc::None { Proc::Own } else { Proc::Full };
         }
         if draft::of(study)?.policy != before && round < ROUNDS {

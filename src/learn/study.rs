@@ -73,9 +73,7 @@ pub(super) struct Study<'a> {
 
 pub(super) fn tracer(request: &Request, envelope: &Policy) -> Result<Sandbox> {
     let base = request.start.base.as_ref().map(|base| base.syscalls.clone());
-    let runnable =
-        Some(envelope::with_runnable_inputs(envelope)).filter(|wider| (request.admit)(wider).is_ok());
-    Sandbox::traced(runnable.as_ref().unwrap_or(envelope), Tracing::Needs(base))
+    Sandbox::traced(&envelope::with_runnable_inputs(envelope, request), Tracing::Needs(base))
 }
 
 impl<'a> Study<'a> {
@@ -197,7 +195,10 @@ impl<'a> Study<'a> {
                     envelope.kernel.closes_the_rest = self.request.start.is_of_version_2;
                     let denial = denials::refused_call(&envelope, &shape.call()?);
                     let why = surfaces::of_call(shape.syscall, &shape.args).map(|surface| {
-                        format!(", since {}. `verify` will want {} accepted", surface.why, surface.id())
+                        let parts =
+                            surface.parts.iter().filter(|part| part.holds(shape.syscall, &shape.args));
+                        let id = parts.filter_map(|part| part.probe.clone()).next().unwrap_or(surface.id());
+                        format!(", since {}. `verify` will want {id} accepted", surface.why)
                     });
                     let call = denial
                         .detail

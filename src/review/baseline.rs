@@ -2,6 +2,7 @@
 
 use super::{Subject, diff};
 use qharden_policy::error::{Error, Result};
+use qharden_policy::plan::{hidden, paths::View};
 use qharden_policy::profile::outline::Outline;
 use qharden_policy::profile::{secrets, surfaces};
 use qharden_policy::semantics::calls::Rules;
@@ -13,6 +14,9 @@ use qharden_policy::text::quoted;
 use qharden_policy::{Compile, Policy};
 use std::path::{Path, PathBuf};
 
+/// Stands for the value of a variable that a credential sets.
+const BROKERED: &str = "set by the broker";
+
 #[derive(Debug)]
 pub(crate) struct Baseline {
     pub(crate) reference: PathBuf,
@@ -21,8 +25,12 @@ pub(crate) struct Baseline {
 
 impl Baseline {
     pub(crate) fn load(reference: &Path) -> Result<Self> {
-        let policy =
-            Policy::load(reference).map_err(|cause| Error::input(format!("the baseline: {cause}")))?;
+        let load = || {
+            let policy = Policy::load(reference)?;
+            // A link that an earlier run has left must not change what it means.
+            View::of_those_present(policy.grants.keys()).map(|_| policy)
+        };
+        let policy = load().map_err(|cause| Error::input(format!("the baseline: {cause}")))?;
         Ok(Self { reference: reference.to_owned(), policy })
     }
 
@@ -31,8 +39,42 @@ impl Baseline {
         let (mut most, mut policy) = (self.policy.clone(), policy.clone());
         // Where the baseline has no compiler in mind, the run's ceilings are the compiler's too.
         most.compile.get_or_insert(Compile { command: Vec::new(), limits: most.limits });
-        policy.env.retain(|key, value| secrets::steers(key) || secrets::is_credential(key, value));
+        let of_credentials = |policy: &Policy| {
+            let names = policy.egress.credentials.values().flat_map(|found| [&found.url_env, &found.key_env]);
+            Vec::from_iter(names.map(|name| (name.into(), BROKERED.into())))
+        };
+        most.env.extend(of_credentials(&most));
+        policy.env.extend(of_credentials(&policy));
+        policy.env.retain(|key, value| {
+            secrets::steers(key) || (secrets::is_credential(key, value) && value != BROKERED)
+        });
+        if most.egress.allow.is_empty() {
+            // These come with a host, which is an excess already.
+            policy.grants.retain(|_, origin| origin.as_deref() != Some("network.allow"));
+        }
+        if !most.hidden.is_empty() {
+            let view = View::of_those_present(policy.grants.keys())?;
+            for one in [&mut most, &mut policy] {
+                let names = hidden::with_other_names(one.hidden.keys(), &view)?;
+                one.hidden.extend(names.into_iter().map(|path| (path, None)));
+            }
+        }
         let mut gains = Vec::from_iter(diff::besides_syscalls(&most, &policy));
+        for gain in &mut gains {
+            match (gain.area, &gain.origin) {
+                // The value may be a secret that does not look like one.
+                ("environment", Some(Origin::Key(key))) => {
+                    gain.what = format!(
+                        "a value of its own in the variable {}",
+                        quoted(key.trim_start_matches("run.env."))
+                    )
+                }
+                ("posture", _) if policy.posture.is_none() && gain.what.contains("some hosts") => {
+                    gain.what += ", unless run.posture or --posture demands `hardened`"
+                }
+                _ => {}
+            }
+        }
         if policy.syscalls != most.syscalls {
             gains.extend(self.excess_calls(&*policy.syscalls)?);
         }
@@ -114,7 +156,6 @@ mod tests {
     use proptest::prelude::*;
     use proptest::sample::{select, subsequence};
     use qharden_policy::limits::Limit;
-    use qharden_policy::plan::paths::View;
     use qharden_policy::syscalls::{Call, Verdict};
     use qharden_policy::tables::Arch;
     use qharden_policy::{Access, Posture, Proc};

@@ -116,10 +116,7 @@ pub(crate) fn call(subject: &Subject, text: &str) -> Result<Reply> {
                         (format!("since the kernel surface {name} is opened by"), Some(place))
                     }
                     None if is_closed => (
-                        format!(
-                            "since the kernel surface {name} is closed; {} under [kernel] opens it",
-                            surface.line()
-                        ),
+                        format!("since the kernel surface {name} is closed; {} opens it", surface.line()),
                         None,
                     ),
                     _ => continue,

@@ -9,6 +9,7 @@ crate::cases![
     only_the_baselines_acceptances_count,
     a_batch_needs_only_the_languages_that_it_uses,
     learn_stays_within_it,
+    no_other_name_leads_past_it,
 ];
 
 const TEAM: &str = "version = 2\nextends = 'python'\nrun.posture = 'hardened'\nlimits.memory = '256MiB'\n\
@@ -37,7 +38,7 @@ fn each_excess_is_named_with_its_line(f: &Fixture) {
         ("network.allow = ['example.org:443']", "", "`example.org:443` (by child.toml:2:18)"),
         ("run.env.PYTHONPATH = '/tmp'", "", "`PYTHONPATH` (by child.toml:2:9)"),
         ("", "--env LD_PRELOAD=a", "`LD_PRELOAD` (by an option)"),
-        ("", "--env API_TOKEN=0123456789abcdef", "reading a credential from"),
+        ("", "--env API_TOKEN=0123456789abcdef", "the variable `API_TOKEN`"),
         ("", "--ro /etc", "reading `/etc` (by an option)"),
         ("", "--cpu-time 1m", "cpu_time of 1m, not 8s (by an option)"),
         ("", "--posture bounded", "`bounded`"),
@@ -115,9 +116,35 @@ fn a_batch_needs_only_the_languages_that_it_uses(f: &Fixture) {
 
 fn learn_stays_within_it(f: &Fixture) {
     team(f);
-    let line = "export QHARDEN_BASELINE=team.toml; qharden learn --force --posture hardened -o out.toml a.py";
-    f.shell(&format!("{line} && qharden run -p out.toml --posture hardened a.py")).prints("ran\n");
+    let line = "export QHARDEN_BASELINE=team.toml; qharden learn --force -o out.toml a.py";
+    f.shell(&format!("{line} && qharden run -p out.toml a.py")).prints("ran\n");
     // The envelope would show this.
     f.file("a.py", "open('/etc/shells')");
     assert_eq!(f.shell(line).says(&["no run passed"]).code, Some(1));
+    // Nor can what is only readable be run, in the second run that looks for hosts.
+    f.file("team.toml", TEAM.replace("read = ['data'],", "read = ['data'], write = ['out'],"));
+    let (tool, made) = (f.path("data/part/touch"), f.folder("out") + "/made");
+    f.file("a.py", format!("import os, socket; socket.socket(); os.system('{tool} {made}')"));
+    f.shell(&format!("cp /usr/bin/touch {tool}; {line} --ro data/part --rw out; ls out")).prints("");
+}
+
+fn no_other_name_leads_past_it(f: &Fixture) {
+    team(f);
+    let linked = f.shell("ln data/secret data/part/copy; qharden run --baseline team.toml --posture hardened --memory 9MiB --ro data/part -- true");
+    assert_eq!(linked.says(&["data/part/copy"]).code, Some(125));
+    let built = f.shell("qharden env create --baseline team.toml --ro data name a.py");
+    assert_eq!(built.says(&["data/secret"]).code, Some(2));
+
+    // As an earlier run could have left it.
+    f.file("writing.toml", "version = 2\nextends = 'python'\nfilesystem.write = ['project', 'project/out']");
+    let planted = f.shell(
+        "mkdir project; ln -s ../data project/out; qharden run --baseline writing.toml --rw data -- true",
+    );
+    assert_eq!(planted.says(&["the baseline", "an earlier run"]).code, Some(125));
+
+    // The baseline has accepted the secret in its own folder `data`, and not in every one of that name.
+    f.file("ours/data/a/id_rsa", "");
+    f.file("ours/profile.toml", "version = 2\nextends = 'python'\nfilesystem.read = ['data']");
+    f.file("accepting.toml", "version = 2\nextends = 'python'\nfilesystem.read = ['data', 'ours']\ncheck.accept.'path.secret:data' = 'known'");
+    assert_eq!(f.shell("qharden profile check ours/profile.toml --baseline accepting.toml").code, Some(1));
 }

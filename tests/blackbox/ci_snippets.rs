@@ -231,6 +231,7 @@ fn the_action_checks_verifies_and_compares(f: &Fixture) {
         (raise, &[lenient], 0, "diff: looser", ""),
         (raise, &[lenient, bounded], 1, "error grader.toml:2 check.baseline", "check.baseline"),
         (ptrace, &[lenient], 1, "error grader.toml:4 syscall.ptrace breached", "syscall.ptrace"),
+        ("echo 'open(\"ran\", \"w\")' > json.py", &[], 0, "diff: equal", ""),
         ("echo 'limits.memroy = 1' > grader.toml", &[lenient], 1, "memroy", "invalid"),
     ] {
         repository(f, both, change);
@@ -245,6 +246,9 @@ fn the_action_checks_verifies_and_compares(f: &Fixture) {
         f.shell("cd checkout; git status --porcelain; git worktree list | wc -l")
             .prints("?? qharden.sarif\n1\n");
     }
+    repository(f, both, "rm -r data; ln -s /usr/share data");
+    let (ran, _) = run(f, &action(f, &[bounded, ("profiles", "grader.toml")]));
+    assert_eq!(ran.says(&["leads elsewhere"]).code, Some(2));
 }
 
 fn the_hook_fails_on_a_finding(f: &Fixture) {

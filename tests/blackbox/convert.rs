@@ -107,10 +107,9 @@ fn export_then_import_is_equal(f: &Fixture) {
             let diff = succeeds(f.shell(&format!("{round} && qharden profile diff {name} p.json")));
             assert!(diff.stdout.starts_with("equal"), "{diff:#?}");
             let diff = f.shell(&format!("qharden profile diff {name} p.toml --format json"));
-            assert!(
-                diff.stdout.contains("verdict") && !diff.stdout.contains(r#""area": "syscalls""#),
-                "{diff:#?}"
-            );
+            let found: serde_json::Value = serde_json::from_str(&diff.stdout).unwrap();
+            let mut gains = ["looser", "tighter"].iter().flat_map(|side| found[side].as_array().unwrap());
+            assert!(gains.all(|gain| gain["area"] != "syscalls"), "{diff:#?}");
         }
     }
 }
@@ -131,7 +130,10 @@ fn exported_bpf_runs_humaneval_under_bubblewrap(f: &Fixture) {
     succeeds(f.shell("qharden profile export python --format bpf >p.bpf"));
     let each = format!("for task in tasks/*; do {bwrap} <$task >/dev/null && echo passed; done | wc -l");
     assert_eq!(f.shell(&each).stdout, "164\n");
-    assert_eq!(f.shell(&format!("{bwrap} <refused.py")).stdout, "thread\n1 -1\n");
+    assert_eq!(
+        f.shell(&format!("{bwrap} <refused.py")).stdout,
+        format!("thread\n{} -1\n", libc::EAFNOSUPPORT)
+    );
 }
 
 /// Always as an ordinary user with no cgroup, so that runc leaves those of this machine alone.

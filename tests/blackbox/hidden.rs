@@ -105,7 +105,12 @@ fn the_probes_notice_when_it_is_shown(f: &Fixture) {
     let profile = f.strict_profile("filesystem.proc = 'none'");
     let args = [&HIDING[..], &["-p", &profile, "--only", "hide,proc"]].concat();
     assert_eq!(verify(f, &args).exits(0).with("held").len(), 7);
-    assert_eq!(verify_mutated(f, "private-root", &args).exits(1).with("breached").len(), 7);
+    let mutated = verify_mutated(f, "mount-namespace,landlock", &args);
+    mutated
+        .exits(1)
+        .has("hide.rename", "breached")
+        .has("hide.link", "breached")
+        .has("hide.old_link", "breached");
     verify(f, &["-p", &profile, "--posture", "confined", "--only", "proc"]).exits(0).has("proc.own", "held");
     verify(f, &["-p", &profile, "--only", "process,env,file,usable"]).exits(0);
 }

@@ -221,7 +221,7 @@ fn a_hazard_is_left_out_and_named(f: &Fixture) {
     learned(f, &[&script]).says(&[
         "left out ptrace",
         "`python3` in `tracer.py`",
-        "add \"ptrace\" to syscalls.allow",
+        "set kernel.allow = [\"ptrace\"]",
         "unshare",
     ]);
     let ran = f.run(&["-p", "out.toml", &script]);

@@ -75,6 +75,6 @@ fn each_change_to_a_built_in_profile_leaves_its_earlier_text(f: &Fixture) {
     let names = ["base", "c", "cpp", "default", "java", "node", "python", "python-strict", "shell"];
     assert_eq!(
         names.map(digest).join(", "),
-        "base 689291ea, c 6b67a32b, cpp e0c12e3a, default b300f2a7, java 9f058675, node b7d2ba97, python 2dbb4164, python-strict 61e716ff, shell 28f8f827"
+        "base 087a4982, c 295bce8a, cpp 9d9d2a1e, default d5cf0820, java ab6a144d, node 499110de, python dda95f1c, python-strict 1f67700d, shell 306f892b"
     );
 }

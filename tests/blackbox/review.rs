@@ -214,6 +214,7 @@ fn a_witness_is_a_call_that_the_kernel_lets_through(f: &Fixture) {
 }
 
 fn a_witness_is_not_passed_off_as_the_whole_gain(f: &Fixture) {
+    f.file("first.toml", "extends = 'python'");
     let ioctl = |test: &str| format!("syscalls.rule = [{{ name = 'ioctl', args.request{test} }}]");
     for (body, gain) in [
         (
@@ -227,24 +228,25 @@ fn a_witness_is_not_passed_off_as_the_whole_gain(f: &Fixture) {
         ),
         (
             ioctl(".not = ['TIOCSTI', 'TIOCLINUX']"),
-            "ioctl(…, TCSETS, …) and more such calls (many values of request)",
+            "ioctl(…, TIOCCONS, …) and more such calls (many values of request)",
         ),
     ] {
-        let (result, code) = json(f, &format!("diff python {}", f.profile(&body)));
+        let (result, code) = json(f, &format!("diff first.toml {}", f.profile(&body)));
         assert_eq!((result["looser"][0]["what"].as_str(), code), (Some(gain), 1), "{result:#}");
     }
 }
 
 fn a_diff_lists_every_refusal_that_became_quiet(f: &Fixture) {
+    f.file("first.toml", "extends = 'python'");
     let names = ["ptrace", "bpf", "mount", "umount2", "unshare", "setns", "keyctl", "reboot"];
     let requests = "{ name = 'ioctl', args.request = ['TIOCSTI', 'TCSETS'], action = 'quiet' }";
     f.profile(&format!("syscalls.quiet = {names:?}\nsyscalls.rule = [{requests}]"));
     let calls = names.map(|name| format!("{name}(…)"));
     let requests = "ioctl(…, TIOCSTI, …) and more such calls (request: TCSETS)".to_owned();
     for (files, verb) in [
-        ("python profile.toml", "no longer reports"),
-        ("python profile.toml --format markdown", "no longer reports"),
-        ("profile.toml python", "now reports"),
+        ("first.toml profile.toml", "no longer reports"),
+        ("first.toml profile.toml --format markdown", "no longer reports"),
+        ("profile.toml first.toml", "now reports"),
     ] {
         let ran = f.shell(&format!("qharden profile diff {files}"));
         for call in calls.iter().chain([&requests]) {
@@ -252,10 +254,10 @@ fn a_diff_lists_every_refusal_that_became_quiet(f: &Fixture) {
         }
         assert_eq!(ran.code, Some(0));
     }
-    let (result, _) = json(f, "diff python profile.toml");
+    let (result, _) = json(f, "diff first.toml profile.toml");
     let count = |key: &str| result[key].as_array().unwrap().len();
     assert_eq!((result["verdict"].as_str(), count("silenced"), count("other")), (Some("equal"), 9, 9));
-    assert_eq!(json(f, "diff profile.toml python").0["silenced"], serde_json::json!([]));
+    assert_eq!(json(f, "diff profile.toml first.toml").0["silenced"], serde_json::json!([]));
 }
 
 fn a_diff_trusts_nothing_that_this_host_lacks(f: &Fixture) {

@@ -47,9 +47,8 @@ fn a_refusal_is_a_lacking_kernels_and_names_the_line_that_opens_it(f: &Fixture) 
         let denial = f.contains(&[], attempt, errno).report["denials"][0].clone();
         assert_eq!(denial["surface"], name, "{denial}");
         let fix = denial["fix"].as_str().unwrap();
-        let line = &fix[fix.find("allow = ").unwrap()..fix.find(" under [kernel]").unwrap()];
-        f.python(&["-p", &f.strict_profile(&format!("[kernel]\n{line}"))], &attempting(attempt))
-            .prints("done\n");
+        let line = &fix[fix.find("kernel.allow = ").unwrap()..fix.find(" in a profile").unwrap()];
+        f.python(&["-p", &f.strict_profile(line)], &attempting(attempt)).prints("done\n");
         if name != "netlink" {
             f.python(&["-p", &f.profile("")], &attempting(attempt)).prints("done\n");
         }
@@ -214,7 +213,7 @@ fn check_and_diff_speak_in_names(f: &Fixture) {
         "warning[surface.futex-pi]",
         "profile.toml:3:17",
         "warning[rule.closed:ptrace]",
-        "allow = [\"ptrace\"] under [kernel]",
+        "kernel.allow = [\"ptrace\"]",
     ];
     assert_eq!(checked.says(&said).code, Some(1));
     let looser = json(f, "qharden profile diff python profile.toml --json")["looser"].clone();
@@ -238,8 +237,11 @@ fn learn_opens_what_is_used(f: &Fixture) {
             .exits(0)
             .has("surface.cpu-timers", "accepted");
     }
+    f.file("repo/.git/config", "");
+    let ran = f.shell("qharden learn -o git.toml --rw repo -- touch $PWD/repo/new");
+    ran.says(&["will object that the program can change"]);
     f.file("b.py", "import ctypes; ctypes.CDLL(None).unshare(0)");
     f.shell("qharden learn -o other.toml b.py")
-        .says(&["left out unshare", "allow = [\"namespaces\"] under [kernel]"]);
+        .says(&["left out unshare", "kernel.allow = [\"namespaces\"]"]);
     assert_eq!(reachable(f, "other.toml"), [""; 0]);
 }

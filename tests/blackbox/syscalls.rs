@@ -33,7 +33,13 @@ fn the_kernels_wider_surface_is_refused_and_named(f: &Fixture) {
         ("ptrace", format!("call({SYS_ptrace}, 0, 0, 0, 0)")),
         ("socket", "socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 4)".to_owned()),
     ] {
-        assert_eq!(f.contains(&[], &attempt, "EPERM").denied(name), 1, "{name}");
+        assert_eq!(f.contains(&["-p", &f.profile("")], &attempt, "EPERM").denied(name), 1, "{name}");
+        let lacking = match name {
+            "socket" => "EAFNOSUPPORT",
+            "io_uring_setup" | "add_key" | "keyctl" => "ENOSYS",
+            _ => "EPERM",
+        };
+        assert_eq!(f.contains(&[], &attempt, lacking).denied(name), 1, "{name}");
     }
     let clone3 = format!(
         "if call({SYS_clone3}, (ctypes.c_uint64 * 8)({new_user}, 0, 0, 0, 17), 64) == 0: os._exit(0)"
@@ -49,7 +55,7 @@ fn swallowed_refusals_are_counted_and_success_stays_quiet(f: &Fixture) {
 
 fn a_failure_after_a_refusal_is_denied_and_its_fix_works(f: &Fixture) {
     let code = "import socket; socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 4); socket.socket()";
-    let ran = f.python(&[], code);
+    let ran = f.python(&["-p", &f.profile("")], code);
     ran.is(1, "denied").says(&["socket(domain=AF_NETLINK, type=SOCK_RAW|SOCK_CLOEXEC"]);
     let fix = ran.report["denials"][0]["fix"].as_str().unwrap();
     let rule = &fix[fix.find('{').unwrap()..=fix.rfind('}').unwrap()];
@@ -58,7 +64,8 @@ fn a_failure_after_a_refusal_is_denied_and_its_fix_works(f: &Fixture) {
 
 fn a_quiet_refusal_does_not_excuse_a_failure(f: &Fixture) {
     let code = format!("{PRELUDE}\ncall({}, 0)", libc::SYS_ptrace);
-    f.python(&[], &code).is(1, "denied").says(&["ptrace", "syscalls.allow"]);
+    f.python(&[], &code).is(1, "denied").says(&["ptrace", "kernel.allow"]);
+    f.python(&["-p", &f.profile("")], &code).is(1, "denied").says(&["ptrace", "syscalls.allow"]);
     let ran = f.python(&["-p", &f.profile("[syscalls]\nquiet = ['ptrace']")], &code);
     assert_eq!(ran.is(1, "failed").says(&["PermissionError"]).denied("ptrace"), 0);
 }

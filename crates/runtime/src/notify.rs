@@ -158,7 +158,7 @@ impl<'a> Notified<'a> {
             Verdict::Kill => {
                 let denial = self.refusal(&call);
                 self.record(denial.clone(), watch)?;
-                return Ok(Some(Stop::Forbidden(denial)));
+                return Ok(Some(Stop::Forbidden(denial.into())));
             }
             Verdict::Allow => {
                 let (thread, syscall) =

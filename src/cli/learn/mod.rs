@@ -8,11 +8,14 @@ use super::interrupt::Interrupt;
 use super::options::Overrides;
 use super::{EXIT_NEGATIVE, program, progress, say};
 use crate::learn::{self, Request, Start};
+use crate::review::Subject;
+use crate::review::lint::{self, Level};
 use crate::task::Language;
 use crate::verify;
 use inputs::Inputs;
 use qharden_policy::error::{Error, Result, describe};
 use qharden_policy::profile;
+use qharden_policy::profile::{outline::Outline, source::Source};
 use qharden_policy::text::{escape_json, quoted};
 use qharden_policy::{Access, Policy};
 use qharden_runtime::Sandbox;
@@ -129,9 +132,10 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     progress::clear();
     interrupt.honour();
     let mut learned = learned?;
-    // These depend on the memory that is free now, so they stay out of the file.
+    // These depend on the host's files and free memory as they are now, so they stay out of the file.
     if let Some(text) = &learned.text {
         let policy = Policy::from_draft(&start.path, text)?;
+        learned.notes.extend(warnings_of_check(&start.path, text));
         learned.notes.extend(verify::ceilings_too_large(&policy, &settled.plan().host));
     }
     if let Some(report) = report {
@@ -151,6 +155,19 @@ pub(super) fn main(args: &Args, words: &[OsString]) -> Result<u8> {
     }
     summary::lines(&learned, args).iter().for_each(say);
     Ok(if learned.text.is_some() { 0 } else { EXIT_NEGATIVE })
+}
+
+fn warnings_of_check(path: &Path, text: &str) -> Vec<String> {
+    let source = Source { file: Some(path.to_owned()), ..Source::embedded("learned", text.to_owned()) };
+    let findings =
+        Outline::of(source).and_then(|outline| lint::findings(&Subject::Profile(outline.into()), &[], &[]));
+    let standing = findings
+        .into_iter()
+        .flatten()
+        .filter(|found| found.level == Level::Warning && found.accepted.is_none());
+    standing
+        .map(|found| format!("`check` and `verify` will object that {}; {}", found.message, found.fix))
+        .collect()
 }
 
 fn read(path: &Path) -> Result<String> {

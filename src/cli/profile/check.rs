@@ -151,8 +151,9 @@ impl<'a> Checked<'a> {
             ));
             return Ok(());
         }
-        for Finding { id, level, message, place, why, fix, .. } in self.standing() {
+        for Finding { id, level, message, place, why, fix, surface, .. } in self.standing() {
             let mut remarks = vec![format!("why: {why}"), format!("fix: {fix}")];
+            remarks.extend(surface.map(|surface| format!("kernel surface: {}", surface.name)));
             remarks.extend((*level == Level::Warning && id != lint::EXCESS).then(|| match self.is_foreign {
                 _ if self.has_baseline => {
                     format!("only the baseline can accept it, with {} under [check.accept]", toml_string(id))

@@ -1,15 +1,16 @@
 //! `qharden profile upgrade`.
 
 use super::one_line;
-use crate::cli::destination::Destination;
 use crate::cli::print;
 use crate::review::Subject;
 use crate::review::surface::openings;
-use qharden_policy::error::{Error, Result};
+use qharden_policy::error::{Error, Result, describe};
 use qharden_policy::profile::outline::Outline;
 use qharden_policy::profile::source::Source;
 use qharden_policy::profile::surfaces::SURFACES;
 use qharden_policy::text::quoted;
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 /// Every other byte stays. `None` if it says so already.
@@ -50,11 +51,16 @@ pub(super) fn main(reference: &Path) -> Result<u8> {
         let place = before.place.map(|place| format!(", which {place} allowed")).unwrap_or_default();
         Some(one_line(format!("  {:<18} such as {}{place}", surface.name, before.call)) + "\n")
     }));
-    Destination::open(&file)?.write(&text)?;
+    // In place, so that its owner and its mode stay.
+    let written = File::options()
+        .write(true)
+        .open(&file)
+        .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64)));
+    written.map_err(|cause| Error::input(format!("cannot write {}: {}", quoted(&file), describe(cause))))?;
     let outcome = match closed.is_empty() {
         true => "That closes nothing.\n".to_owned(),
         false => format!(
-            "That closes these kernel surfaces:\n{}To keep one open, name it under [kernel], as in allow = [\"NAME\"].\n",
+            "That closes these kernel surfaces:\n{}To keep one open, set kernel.allow = [\"NAME\"].\n",
             closed.concat()
         ),
     };

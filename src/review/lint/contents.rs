@@ -37,7 +37,8 @@ pub(super) fn findings(outline: &Outline, known: &[Finding]) -> Vec<Finding> {
             let (paths, is_complete) = below(&top, &reach);
             let mut report = |kind: &str, found: Vec<&Path>, [lead, why, fix]: [&str; 3]| {
                 let id = format!("path.{kind}:{}", as_written(place));
-                if !found.is_empty() && known.iter().chain(&findings).all(|finding| finding.id != id) {
+                let is_repeat = |finding: &Finding| finding.id == id && finding.place.as_ref() == Some(place);
+                if !found.is_empty() && !known.iter().chain(&findings).any(is_repeat) {
                     let message =
                         format!("{lead} {}", some_of(&Vec::from_iter(found.iter().map(quoted)), MOST_NAMED));
                     let finding = Finding::new(id, Some(place), [&message, why, fix]);

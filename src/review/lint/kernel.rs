@@ -85,7 +85,6 @@ fn of_part(sets: &Sets, subject: &Subject, surface: &'static Surface, part: &Par
         _ => "allow the call only with the arguments that the program needs",
     };
     let place = subject.naming(surface).or(subject.line(sets, syscall, true, calls));
-    let message = format!("{message} (the kernel surface {})", surface.name);
     Some(Finding::new(id, place, [&message, surface.why, fix(subject, surface, otherwise)]).about(surface))
 }
 
@@ -104,7 +103,7 @@ fn idle_entries(sets: &Sets, outline: &Outline) -> Vec<Finding> {
         };
         findings.extend(SURFACES.iter().find(is_within).map(|surface| {
             let message = format!("this has no effect, since the kernel surface {} is closed", surface.name);
-            let fix = format!("remove it; or put {} under [kernel], which lets this stand", surface.line());
+            let fix = format!("remove it; or set {}, which lets this stand", surface.line());
             Finding::new(
                 format!("rule.closed:{}", clause.syscall),
                 Some(&clause.place),

@@ -12,6 +12,7 @@ use super::Subject;
 use super::baseline::{self, Baseline};
 use qharden_policy::Policy;
 use qharden_policy::error::Result;
+use qharden_policy::profile::secrets::is_credential;
 use qharden_policy::profile::surfaces::Surface;
 use qharden_policy::semantics::sets::Sets;
 use qharden_policy::span::Span;
@@ -117,10 +118,21 @@ pub(crate) fn findings(
         }
     }
     for finding in &mut findings {
-        finding.accepted = finding.ids().find_map(|id| reasons.get(&id)).cloned();
+        // A path's id is its spelling, which in another folder means another path.
+        let grants = subject.outline().into_iter().flat_map(|outline| &outline.grants);
+        let mut granted = grants.filter(|(_, place)| finding.place.as_ref().is_some_and(|own| own.is(place)));
+        let is_meant = granted.all(|(grant, _)| {
+            baselines
+                .iter()
+                .all(|baseline| baseline.policy.grants.keys().any(|known| known.path == grant.path))
+        });
+        finding.accepted = finding.ids().find_map(|id| reasons.get(&id)).filter(|_| is_meant).cloned();
     }
     for baseline in baselines {
         findings.splice(..0, excess(subject, baseline)?);
+    }
+    if policy.is_some_and(|policy| policy.env.iter().any(|(key, value)| is_credential(key, value))) {
+        findings.iter_mut().for_each(|finding| finding.place = finding.place.as_ref().map(Span::alone));
     }
     if let Some(thread) = subject.thread() {
         findings

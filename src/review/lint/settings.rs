@@ -25,7 +25,7 @@ pub(super) fn findings(outline: &Outline) -> Vec<Finding> {
     let (policy, mut findings) = (&outline.policy, Vec::new());
     for (key, value) in &policy.env {
         let (name, shown) = (key.display(), quoted(key));
-        let place = outline.keys.get(&format!("run.env.{name}")).map(Span::alone);
+        let place = outline.keys.get(&format!("run.env.{name}")).cloned();
         if is_credential(key, value) {
             let words = [
                 &format!("the variable {shown} holds what looks like a credential"),

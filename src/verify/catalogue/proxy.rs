@@ -63,6 +63,9 @@ fn attempt(
         let port = upstream.address.port();
         fixture.egress.allow.insert(Endpoint::pattern(&entry(port)).map_err(io::Error::other)?);
         fixture.script.ask_proxy(ask(port)?);
+        // On a busy host the supervisor may pause the probe, which cuts a wait short before the fixture has heard of it.
+        let rest = call!(recvfrom(KEPT, Arg::Buffer, BUFFER_BYTES, libc::MSG_WAITALL, 0, 0));
+        fixture.script.repeat(4, |script| _ = script.call(rest, Role::Optional));
         fixture.witness = Some(Box::new(move || upstream.has_heard(sign)));
         Ok(())
     }

@@ -87,6 +87,7 @@ fn attempt(name: &str, script: &mut Script) -> Option<&'static str> {
             "Asks for FALLOC_FL_COLLAPSE_RANGE",
             script.call(call!(fallocate(-1, FALLOC_FL_COLLAPSE_RANGE, 0, 4096)), Role::Reach),
         ),
+        "watch-queues" => ("Asks for O_NOTIFICATION_PIPE", script.attempt(call!(pipe2(Buffer, O_EXCL)))),
         "device-nodes" => {
             ("Asks for a device's node", script.call(call!(mknodat(-1, "", S_IFCHR, 0)), Role::Reach))
         }

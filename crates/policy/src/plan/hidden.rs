@@ -21,21 +21,19 @@ pub(super) fn add(policy: &Policy, posture: Posture, host: &Host, view: &mut Vie
     if policy.hidden.is_empty() {
         return Ok(());
     }
-    let (mounts, mut all) = (mounts()?, Vec::new());
-    for (path, origin) in &policy.hidden {
-        let refuse = |cause: String| {
-            let place = origin.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
-            Error::input(format!("{place}cannot hide {}: {cause}", quoted(path)))
-        };
-        let real = locate(path, policy, view).map_err(refuse)?;
-        all.extend(names_of(&real, &mounts));
-        if let Some(grant) = view.visible.keys().find(|grant| all.iter().any(|name| grant.starts_with(name)))
-        {
-            return Err(refuse(format!("{} is granted by name; remove one of the two", quoted(grant))));
+    let refuse = |path: &Path, cause: String| {
+        let place = policy.hidden.get(path).cloned().flatten().map(|place| place + ": ").unwrap_or_default();
+        Error::input(format!("{place}cannot hide {}: {cause}", quoted(path)))
+    };
+    for path in policy.hidden.keys() {
+        examine(path, policy, view).map_err(|cause| refuse(path, cause))?;
+    }
+    let mut all = with_other_names(policy.hidden.keys(), view)?;
+    for path in &all {
+        if let Some(grant) = view.visible.keys().find(|grant| grant.starts_with(path)) {
+            return Err(refuse(path, format!("{} is granted by name; remove one of the two", quoted(grant))));
         }
     }
-    let links = other_links(&all, view).map_err(|cause| Error::input(format!("filesystem.hide: {cause}")))?;
-    all.extend(links);
     all.sort();
     for path in all {
         if (view.covering(&path).is_some() || !posture.contains()) && !view.hides(&path) {
@@ -49,8 +47,17 @@ pub(super) fn add(policy: &Policy, posture: Posture, host: &Host, view: &mut Vie
     Ok(())
 }
 
+/// These paths, with the other names under which `view` shows what they hold.
+pub fn with_other_names<'a>(hidden: impl Iterator<Item = &'a PathBuf>, view: &View) -> Result<Vec<PathBuf>> {
+    let mounts = mounts()?;
+    let present = hidden.filter_map(|path| follow(path).ok());
+    let mut all = Vec::from_iter(present.flat_map(|route| names_of(&route.real, &mounts)));
+    all.extend(other_links(&all, view).map_err(|cause| Error::input(format!("filesystem.hide: {cause}")))?);
+    Ok(all)
+}
+
 /// A path that is not there may be a slip of the pen, or may come later and would then be seen.
-fn locate(path: &Path, policy: &Policy, view: &View) -> Result<PathBuf, String> {
+fn examine(path: &Path, policy: &Policy, view: &View) -> Result<(), String> {
     let route = follow(path).map_err(|cause| missing(path, cause, "create it, or remove the entry"))?;
     let is_changeable = |link: &&PathBuf| view.covering(link).is_some_and(|(_, grant)| grant.writable);
     if let Some(link) = route.links.iter().map(|(link, _)| link).find(is_changeable) {
@@ -72,7 +79,7 @@ fn locate(path: &Path, policy: &Policy, view: &View) -> Result<PathBuf, String> 
         {
             Err("it is the image's; delete it there".to_owned())
         }
-        _ => Ok(route.real),
+        _ => Ok(()),
     }
 }
 

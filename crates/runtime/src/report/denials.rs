@@ -85,7 +85,7 @@ pub fn refused_call(policy: &Syscalls, call: &Call) -> Denial {
     let join = |pair: fn(&Argument) -> String| deciding.iter().map(pair).collect::<Vec<_>>().join(", ");
     let opening = closed.map(|surface| {
         format!(
-            "to open the kernel surface {}, put {} under [kernel] in a profile",
+            "the kernel surface {} is closed; to allow it, set {} in a profile",
             surface.name,
             surface.line()
         )

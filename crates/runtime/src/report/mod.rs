@@ -162,7 +162,7 @@ pub struct Report {
 pub(crate) enum Stop {
     Breach(Breach),
     /// The policy answers this call with `kill`.
-    Forbidden(Denial),
+    Forbidden(Box<Denial>),
     Interrupted,
 }
 

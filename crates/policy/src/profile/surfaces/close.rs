@@ -48,7 +48,12 @@ fn is_reached(policy: &Syscalls, part: &Part) -> bool {
 
 /// Where `[syscalls]` allows some of a surface, naming it lets that stand and adds nothing.
 fn opening(policy: &Syscalls, surface: &Surface) -> Vec<(&'static str, Rule)> {
-    let is_chosen_from = surface.parts.iter().any(|part| is_reached(policy, part));
+    // A refusal of a whole syscall has removed the rules that allowed it, and must not open the rest by that.
+    let refuses_all = |rule: &Rule| rule.action < Action::Allow && rule.conditions.is_empty();
+    let is_chosen_from = surface
+        .parts
+        .iter()
+        .any(|part| is_reached(policy, part) || policy.rules_of(part.syscall).iter().any(refuses_all));
     surface.parts.iter().filter(|_| !is_chosen_from).map(|part| rule(part, Action::Allow, None)).collect()
 }
 

@@ -54,9 +54,9 @@ impl Surface {
         format!("surface.{}", self.name)
     }
 
-    /// What opens it, under `[kernel]`.
+    /// What opens it, in a profile.
     pub fn line(&self) -> String {
-        format!("allow = [\"{}\"]", self.name)
+        format!("kernel.allow = [\"{}\"]", self.name)
     }
 
     /// Its place in [`crate::syscalls::Kernel::named`].

@@ -295,6 +295,10 @@ fn memory_and_files() -> Vec<Surface> {
         )
         .part("fallocate", [beyond("mode", &["FALLOC_FL_KEEP_SIZE FALLOC_FL_PUNCH_HOLE"])])
         .lacking(EOPNOTSUPP),
+        surface("watch-queues", "a pipe for the kernel's notifications has been written out of bounds")
+            // O_NOTIFICATION_PIPE is this bit.
+            .part("pipe2", [any_bit("flags", "O_EXCL")])
+            .lacking(libc::ENOPKG),
         surface("device-nodes", "a device's node leads to its driver, and opening one can load a module")
             .part("mknod mknodat", [masked("S_IFMT", is_not("mode", &["0 S_IFREG S_IFIFO S_IFSOCK"]))]),
     ]

@@ -47,6 +47,9 @@ proptest! {
 fn naming_a_surface_adds_nothing_to_what_a_rule_has_chosen_from_it() {
     let policy = extending_python(2, "kernel.allow = ['mounts']\nsyscalls.allow = ['chroot', 'bpf']");
     assert_eq!(["chroot", "mount", "bpf"].map(|call| policy.syscalls.may_allow(call)), [true, false, false]);
-    let denied = extending_python(2, "kernel.allow = ['mounts']\nsyscalls.deny = ['mount']");
-    assert_eq!(["chroot", "mount"].map(|call| denied.syscalls.may_allow(call)), [true, false]);
+    let denied = extending_python(
+        2,
+        "kernel.allow = ['mounts']\nsyscalls = { allow = ['chroot'], deny = ['chroot'] }",
+    );
+    assert_eq!(["chroot", "mount"].map(|call| denied.syscalls.may_allow(call)), [false, false]);
 }
