@@ -31,6 +31,8 @@ pub(super) struct Notified<'a> {
     /// A dry probe asks only which calls arrive here.
     is_dry: bool,
     pub(super) denials: Denials,
+    /// A refused call tends to come in a loop, and wording its refusal is much of the answer's cost.
+    last_refused: Option<(Call, Denial)>,
     /// Holds the calls that came here, which a tracer does not see.
     pub(super) heard: Trace,
     /// In a confined run that is traced, their paths too.
@@ -53,6 +55,7 @@ impl<'a> Notified<'a> {
             step: command.step,
             is_dry: command.dry_filter.is_some(),
             denials: Denials::default(),
+            last_refused: None,
             heard: Trace::default(),
             recorder: None,
             broker: Broker::new(plan, scratch),
@@ -152,7 +155,10 @@ impl<'a> Notified<'a> {
             _ if self.is_dry => Answer::Fail(DRY_HANDED_OVER),
             Verdict::Quiet(errno) => Answer::Fail(errno),
             Verdict::Refuse(errno) => {
-                self.record(self.refusal(&call), watch)?;
+                let known = self.last_refused.take().filter(|(last, _)| *last == call);
+                let (_, denial) = known.unwrap_or_else(|| (call, self.refusal(&call)));
+                self.last_refused = Some((call, denial.clone()));
+                self.record(denial, watch)?;
                 Answer::Fail(errno)
             }
             Verdict::Kill => {

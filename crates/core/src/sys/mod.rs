@@ -61,7 +61,7 @@ pub fn ticks_per_second() -> u64 {
 
 /// Faults in the start of the heap with one call, which is much cheaper than page by page.
 pub fn warm_heap() {
-    const WARMED: usize = 160 << 10;
+    const WARMED: usize = 208 << 10;
     #[cfg(target_env = "gnu")]
     // SAFETY: populating pages changes no content, and fails harmlessly outside the heap.
     unsafe {

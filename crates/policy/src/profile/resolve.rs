@@ -45,7 +45,7 @@ pub(super) fn fold(chain: &[(Source, Profile)]) -> Result<Policy> {
         add_limits(&mut policy.limits, Limit::with_proxys(), source, &limits)?;
         rules.add(source, &profile.syscalls)?;
         for name in &profile.kernel.allow {
-            kernel.named |= surfaces::named(name.get_ref()).map_err(|cause| source.error(name, cause))?.bit();
+            kernel.named |= surfaces::named(name.get_ref()).map_err(|cause| source.error(name, cause))?.bit;
         }
         for (table, accepted, question) in [
             (&profile.verify, &mut policy.accepted_probes, "say why this probe may stay open"),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 /// An emitted instruction, counted from the program's end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Label(usize);
+pub(super) struct Label(u32);
 
 #[derive(Default)]
 pub(super) struct Assembler {
@@ -22,16 +22,16 @@ pub(super) struct Assembler {
 impl Assembler {
     fn emit(&mut self, code: u32, k: u32, jt: u8, jf: u8) -> Label {
         self.reversed.push(sock_filter { code: code as u16, jt, jf, k });
-        Label(self.reversed.len() - 1)
+        Label(self.reversed.len() as u32 - 1)
     }
 
     /// How far an instruction emitted now must jump to reach `target`.
     fn distance(&self, target: Label) -> usize {
-        self.reversed.len() - 1 - target.0
+        self.reversed.len() - 1 - target.0 as usize
     }
 
     fn goto(&mut self, target: Label) -> Label {
-        let there = &self.reversed[target.0];
+        let there = &self.reversed[target.0 as usize];
         if u32::from(there.code) == BPF_RET | BPF_K {
             return self.emit(BPF_RET | BPF_K, there.k, 0, 0);
         }
@@ -77,7 +77,13 @@ impl Assembler {
     }
 
     fn once(&mut self, key: (u32, u32, Label, Label), emit: impl FnOnce(&mut Self) -> Label) -> Label {
-        let label = self.known.get(&key).copied().unwrap_or_else(|| emit(self));
+        /// Growing step by step would touch twice the pages.
+        const USUAL: usize = 600;
+        if let Some(label) = self.known.get(&key) {
+            return *label;
+        }
+        let label = emit(self);
+        self.known.reserve(USUAL.saturating_sub(self.known.len()));
         self.known.insert(key, label);
         label
     }

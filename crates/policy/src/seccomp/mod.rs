@@ -81,10 +81,13 @@ impl Filter<'_> {
         let foreign = asm.ret(self.action_for(if guards_abi { Verdict::Kill } else { Verdict::Allow }));
 
         // Nearly every call is plainly allowed or not mentioned, and looking each up would be much of a cold start.
-        let mut plain = [Some(self.refused(&mut asm, "", None)?); NUMBER_LIMIT as usize + 1];
+        let refused = self.refused(&mut asm, "", None)?;
+        let mut plain = [Some(refused); NUMBER_LIMIT as usize + 1];
         let allow = self.traced.is_none().then(|| asm.ret(SECCOMP_RET_ALLOW));
-        let mentioned = self.policy.rules.iter().map(|(name, rules)| {
-            (*name, allow.filter(|_| matches!(&rules[..], [only] if only.is_plain(Action::Allow))))
+        let mentioned = self.policy.rules.iter().map(|(name, rules)| match &rules[..] {
+            [only] if only.is_plain(Action::Allow) => (*name, allow),
+            [only] if only.action == Action::Deny && self.has_listener => (*name, Some(refused)),
+            _ => (*name, None),
         });
         let special = self.guards.iter().map(|guard| guard.syscall).chain(LAUNCHER_CALLS).chain(["clone3"]);
         for (name, target) in mentioned.chain(special.map(|name| (name, None))) {

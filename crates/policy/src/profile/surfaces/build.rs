@@ -70,7 +70,7 @@ fn parts<const N: usize>(syscalls: &'static str, tests: [Spelled; N]) -> impl It
 }
 
 pub(super) fn surface(name: &'static str, why: &'static str) -> Surface {
-    Surface { name, why, errno: None, parts: Vec::new(), routine: Vec::new() }
+    Surface { name, why, bit: 0, errno: None, parts: Vec::new(), routine: Vec::new() }
 }
 
 impl Surface {

@@ -8,6 +8,7 @@ mod tests;
 
 use crate::syscalls::{Condition, Syscalls};
 use crate::text::{quoted, suggest};
+use rustc_hash::FxHashMap;
 use std::sync::LazyLock;
 
 const WHY_RARE_CALL: &str = "few programs need it, so its kernel code is little tested";
@@ -18,6 +19,8 @@ const WHY_RARE_PROTOCOL: &str =
 pub struct Surface {
     pub name: &'static str,
     pub why: &'static str,
+    /// Its place in [`crate::syscalls::Kernel::named`].
+    pub bit: u64,
     /// What a kernel without it answers. `None` is the profile's errno.
     pub errno: Option<i32>,
     /// A call whose flags lead to two surfaces needs both.
@@ -59,13 +62,8 @@ impl Surface {
         format!("kernel.allow = [\"{}\"]", self.name)
     }
 
-    /// Its place in [`crate::syscalls::Kernel::named`].
-    pub fn bit(&self) -> u64 {
-        1 << SURFACES.iter().position(|known| known.name == self.name).expect("it is from the table")
-    }
-
     pub fn is_named_by(&self, policy: &Syscalls) -> bool {
-        policy.kernel.named & self.bit() != 0
+        policy.kernel.named & self.bit != 0
     }
 
     pub fn is_closed_by(&self, policy: &Syscalls) -> bool {
@@ -74,7 +72,18 @@ impl Surface {
 }
 
 pub fn all_of_call(syscall: &str, args: &[u64; 6]) -> impl Iterator<Item = &'static Surface> {
-    SURFACES.iter().filter(|surface| surface.parts.iter().any(|part| part.holds(syscall, args)))
+    static BY_SYSCALL: LazyLock<FxHashMap<&str, Vec<&Surface>>> = LazyLock::new(|| {
+        let mut all = FxHashMap::<_, Vec<&Surface>>::default();
+        for (surface, part) in
+            SURFACES.iter().flat_map(|surface| surface.parts.iter().map(move |part| (surface, part)))
+        {
+            let known = all.entry(part.syscall).or_default();
+            known.extend(known.last().is_none_or(|last| last.bit != surface.bit).then_some(surface));
+        }
+        all
+    });
+    let candidates = BY_SYSCALL.get(syscall).into_iter().flatten().copied();
+    candidates.filter(|surface| surface.parts.iter().any(|part| part.holds(syscall, args)))
 }
 
 pub fn of_call(syscall: &str, args: &[u64; 6]) -> Option<&'static Surface> {

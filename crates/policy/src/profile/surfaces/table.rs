@@ -20,7 +20,7 @@ pub(super) fn all() -> Vec<Surface> {
     [requests(), sockets(), socket_options(), messages(), locks_and_clocks(), memory_and_files()]
         .into_iter()
         .for_each(|more| all.extend(more));
-    all
+    (0..).zip(all).map(|(at, surface)| Surface { bit: 1 << at, ..surface }).collect()
 }
 
 /// Where no errno is named, no kernel is without the feature, and the profile's own stands for a lack of privilege.

@@ -25,7 +25,7 @@ proptest! {
     #![proptest_config(crate::testing::seeded(24))]
     #[test]
     fn version_2_is_version_1_with_exactly_the_named_surfaces(bits in any::<u64>(), some in any::<u64>()) {
-        let is_named = |surface: &Surface| surface.bit() & bits & some != 0;
+        let is_named = |surface: &Surface| surface.bit & bits & some != 0;
         let names = Vec::from_iter(SURFACES.iter().filter(|surface| is_named(surface)).map(|surface| surface.name));
         let (first, second) = (extending_python(1, ""), extending_python(2, &format!("kernel.allow = {names:?}")));
         Sets::with(|sets| {
