@@ -36,7 +36,7 @@ pub fn condition() -> impl Strategy<Value = Condition> {
 
 fn rule() -> impl Strategy<Value = Rule> {
     let action = select(vec![Action::Allow, Action::Allow, Action::Deny, Action::Kill, Action::Quiet]);
-    (action, vec(condition(), 0..3), proptest::option::of(1..40))
+    (action, vec(condition(), 0..3), proptest::option::of(1..4))
         .prop_map(|(action, conditions, errno)| Rule { action, conditions, errno, ..Rule::default() })
 }
 

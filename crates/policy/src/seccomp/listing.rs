@@ -93,7 +93,10 @@ pub fn of(program: &[sock_filter], arch: Arch) -> String {
                 };
                 let [yes, no] = [true, false].map(|is_taken| {
                     let mut known = known.clone();
-                    known.numbers.retain(|number| !known.holds_the_number || (*number >= k) == is_taken);
+                    known.numbers.retain(|number| {
+                        !known.holds_the_number
+                            || (*number == k || (*number > k && operator == ">=")) == is_taken
+                    });
                     known
                 });
                 format!(

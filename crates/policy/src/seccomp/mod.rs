@@ -108,6 +108,7 @@ impl Filter<'_> {
         }
         spans.dedup_by_key(|(_, target)| *target);
 
+        let spans = without_islands(&mut asm, &spans);
         let search = search(&mut asm, &spans);
         let native = asm.load(NUMBER_OFFSET, search);
         let abi_guard = asm.branch(BPF_JMP | BPF_JEQ | BPF_K, self.arch.audit_id(), native, foreign);
@@ -135,10 +136,14 @@ impl Filter<'_> {
         Ok(entry)
     }
 
-    /// The supervisor is asked about these calls with or without this refusal, and knows the errno by itself.
+    /// Without this refusal, its calls would still be sent to the supervisor, who knows the errno, or get it quietly.
     fn only_picks_the_errno(&self, name: &str, refusal: &Rule) -> bool {
-        let mut others = self.policy.rules_of(name).iter().filter(|rule| rule.action >= Action::Allow);
-        self.has_listener && name != "clone3" && others.all(|rule| rule.is_apart_from(&refusal.conditions))
+        let others =
+            self.policy.rules_of(name).iter().filter(|rule| !rule.is_apart_from(&refusal.conditions));
+        let has_quiet = others.clone().any(|rule| rule.action == Action::Quiet);
+        let changes_it =
+            |rule: &Rule| rule.action == Action::Allow || (has_quiet && rule.errno != refusal.errno);
+        self.has_listener && name != "clone3" && !others.clone().any(changes_it)
     }
 
     fn allowed(&self, asm: &mut Assembler, name: &str) -> Emitted {
@@ -199,6 +204,25 @@ fn first_match<'a>(
         let matched = asm.ret(action);
         all_of(asm, conditions, matched, next)
     })
+}
+
+/// A lone number between two spans of one target takes one test, and not two. The kernel's time goes by the length.
+fn without_islands(asm: &mut Assembler, mut spans: &[(u32, Label)]) -> Vec<(u32, Label)> {
+    const MOST_IN_A_ROW: usize = 3;
+    let mut merged = Vec::new();
+    while let [(start, around), rest @ ..] = spans {
+        let mut target = *around;
+        spans = rest;
+        for _ in 0..MOST_IN_A_ROW {
+            let [(island, own), (after, same), rest @ ..] = spans else { break };
+            if (*after, same) != (island + 1, around) {
+                break;
+            }
+            (target, spans) = (asm.branch(BPF_JMP | BPF_JEQ | BPF_K, *island, *own, target), rest);
+        }
+        merged.push((*start, target));
+    }
+    merged
 }
 
 fn search(asm: &mut Assembler, spans: &[(u32, Label)]) -> Label {
