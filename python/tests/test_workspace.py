@@ -107,3 +107,23 @@ def test_an_interrupted_command_ends_and_the_workspace_stays():
             workspace.command("sleep 600")
         signal.signal(signal.SIGALRM, before)
         assert workspace.command("cat kept").stdout == "text"
+
+
+def test_a_hidden_file_stays_hidden_when_the_host_replaces_it_between_commands(tmp_path):
+    secret = tmp_path / ".env"
+    secret.write_text("first")
+    with Sandbox(rw=tmp_path, hide=secret).workspace() as workspace:
+        for _ in range(2):
+            result = workspace.command(["cat", str(secret)])
+            assert (result.stdout, "Permission denied" in result.stderr) == ("", True)
+            (tmp_path / "new").write_text("second")
+            (tmp_path / "new").replace(secret)
+
+
+def test_a_baseline_bounds_runs_and_workspaces():
+    beyond = Sandbox(memory="1GiB", baseline="python")
+    for use in (lambda: beyond.run("pass"), beyond.workspace):
+        with pytest.raises(QhardenError, match="beyond the baseline"):
+            use()
+    result = Sandbox(baseline="python").run("import signal; signal.setitimer(signal.ITIMER_PROF, 9)")
+    assert [denial.surface for denial in result.denials] == ["cpu-timers"]
