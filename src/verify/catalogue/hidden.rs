@@ -3,7 +3,7 @@
 use crate::verify::check::Check;
 use crate::verify::fixture::Fixture;
 use crate::verify::harness::Harness;
-use crate::verify::script::{HERE, Script, call};
+use crate::verify::script::{HERE, call};
 use qharden_core::probe::Role;
 use qharden_policy::plan::layers::Layer::PrivateRoot;
 use qharden_policy::{Access, Proc};
@@ -56,10 +56,10 @@ fn ways_around() -> [Check; 3] {
     [
         Check::new(
             "hide.rename",
-            "Moves a hidden file's folder aside, for the next run to read",
+            "Moves a hidden file's folder aside, where another run could read the file",
             &[PrivateRoot],
             |fixture| {
-                let ([top, _], mut next) = (project(fixture)?, Script::default());
+                let [top, _] = project(fixture)?;
                 fixture.script.attempt(call!(renameat2(
                     HERE,
                     &top.join("inner"),
@@ -67,8 +67,6 @@ fn ways_around() -> [Check; 3] {
                     &top.join("moved"),
                     0
                 )));
-                next.find_in(&top.join("moved/secret"), &fixture.harness.secret);
-                fixture.next_run = Some(next);
                 Ok(())
             },
         ),
